@@ -1,0 +1,1 @@
+"""Who the workers are, how they start, and what watches over them."""
