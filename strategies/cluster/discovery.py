@@ -1,0 +1,102 @@
+"""Finds out, from how this process was started, who the other workers are."""
+
+import dataclasses
+import importlib.util
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from strategies.cluster import slurm, tf_config
+from strategies.cluster.environment import read_count
+from strategies.cluster.membership import Membership
+
+# Rank, size, rank on this host and size on this host.
+_OPEN_MPI_VARIABLES = (
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+)
+_HYDRA_VARIABLES = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+
+MPI_INSTALL_HINT = (
+    "Run `pip install 'tfdist-values[mpich]'` for mpi4py with an MPI of its own, or "
+    "`pip install 'tfdist-values[mpi]'` to use an MPI that is already installed."
+)
+
+
+def discover(
+    cluster_resolver: Any = None,
+    transport: str | None = None,
+    environ: Mapping[str, str] = os.environ,
+) -> Membership:
+    """Returns this process's membership, without touching the network, MPI or TensorFlow.
+
+    Args:
+        cluster_resolver: Asked first. After it come TF_CONFIG, mpiexec and Slurm.
+        transport: "mpi" or "collective" to force one. With None, a group of one is "local".
+        environ: The variables to read.
+
+    Raises:
+        ValueError: The transport is unknown, or the cluster's description is faulty.
+        ImportError: MPI is forced or chosen, and mpi4py is not installed.
+    """
+    if transport not in (None, "mpi", "collective"):
+        raise ValueError(f'transport must be "mpi", "collective" or None, got {transport!r}.')
+    described = None if cluster_resolver is None else tf_config.from_resolver(cluster_resolver)
+    described = described or tf_config.from_tf_config(environ.get("TF_CONFIG", ""))
+    if transport == "mpi":
+        return _forced_mpi(described, environ)
+    found = described or from_mpiexec(environ) or slurm.from_slurm(environ) or Membership()
+    if found.size == 1 and (transport is None or found.transport == "mpi"):
+        return dataclasses.replace(found, transport="local", addresses=())
+    if found.transport == "mpi":
+        require_mpi4py()  # Even TensorFlow's collectives need it here, to find the peers.
+        if transport == "collective":
+            return dataclasses.replace(found, transport="collective")
+    return found
+
+
+def require_mpi4py() -> None:
+    """Raises ImportError if mpi4py is not installed. Does not start MPI."""
+    if importlib.util.find_spec("mpi4py") is None:
+        raise ImportError(
+            f"Running over MPI needs mpi4py, which is not installed. {MPI_INSTALL_HINT}",
+            name="mpi4py",
+        )
+
+
+def from_mpiexec(environ: Mapping[str, str]) -> Membership | None:
+    """Returns the membership that MPICH's or Open MPI's mpiexec gave this process, if any."""
+    if "OMPI_COMM_WORLD_SIZE" in environ:
+        rank, size, local_rank, local_size = _OPEN_MPI_VARIABLES
+    # srun sets PMI_SIZE too on some sites, even where mpi4py's MPI cannot talk to Slurm.
+    elif "PMI_SIZE" in environ and ("MPI_LOCALNRANKS" in environ or not slurm.in_job_step(environ)):
+        rank, size, local_rank, local_size = _HYDRA_VARIABLES
+    else:
+        return None
+    index = read_count(environ, rank)
+    return Membership(
+        index=index,
+        size=read_count(environ, size),
+        transport="mpi",
+        source="mpiexec",
+        task_type="worker",
+        task_id=index,
+        local_index=read_count(environ, local_rank, 0),
+        local_size=read_count(environ, local_size, 1),
+    )
+
+
+def _forced_mpi(described: Membership | None, environ: Mapping[str, str]) -> Membership:
+    require_mpi4py()
+    if ranked := from_mpiexec(environ):
+        return ranked
+    has_other_mpi_launcher = "PMI_SIZE" in environ or "PMIX_RANK" in environ
+    if described and described.size > 1 and not has_other_mpi_launcher:
+        raise ValueError(
+            f'transport="mpi" was asked for, but mpiexec did not start this process, so each of '
+            f"the {described.size} workers in {described.source} would train alone. Start the job "
+            "with mpiexec or `tfdist run --transport mpi`, or leave the transport out."
+        )
+    return Membership(transport="mpi")

@@ -1,0 +1,36 @@
+"""A process's place in its group of workers."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Literal
+
+Transport = Literal["local", "collective", "mpi"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Membership:
+    """Who the workers are, and which of them this process is. The default is a lone worker.
+
+    Attributes:
+        index: This worker's position in the group. The chief's is 0.
+        size: The number of workers in the group.
+        transport: What carries data between them.
+        addresses: Every worker's `host:port` in group order. Empty where MPI finds the peers.
+        source: Where all this was learnt, worded for messages.
+        jobs: The cluster as the user wrote it, including tasks outside the group.
+        task_type: This process's job in `jobs`.
+        task_id: Its position in that job.
+        local_index: Its position among the workers on this host.
+        local_size: The number of workers on this host.
+    """
+
+    index: int = 0
+    size: int = 1
+    transport: Transport = "local"
+    addresses: tuple[str, ...] = ()
+    source: str = "no cluster"
+    jobs: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict, hash=False)
+    task_type: str | None = None
+    task_id: int = 0
+    local_index: int = 0
+    local_size: int = 1
