@@ -20,8 +20,8 @@ _OPEN_MPI_VARIABLES = (
 _HYDRA_VARIABLES = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
 
 MPI_INSTALL_HINT = (
-    "Run `pip install 'tfdist-values[mpich]'` for mpi4py with an MPI of its own, or "
-    "`pip install 'tfdist-values[mpi]'` to use an MPI that is already installed."
+    "Run `pip install mpi4py mpich` (the mpich extra) to get an MPI with it, or "
+    "`pip install mpi4py` (the mpi extra) to use an MPI that is already installed."
 )
 
 

@@ -1,0 +1,51 @@
+# Each target installs what it needs into a virtual environment of its own making.
+
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?=
+# Pairs of TensorFlow and Keras releases. Keras 3.12 is the oldest that TensorFlow 2.22 accepts.
+VERSIONS ?= 2.20-3.12 2.20-3 2.21-3.12 2.21-3 2.22-3.12 2.22-3
+
+BIN := $(VENV)/bin
+PYTEST := -m pytest -n 2 $(PYTEST_ARGS)
+
+.PHONY: demo test lint test-gpu test-versions
+
+demo: $(VENV)/.has-examples
+	$(BIN)/tfdist run -n 2 examples/digits.py
+
+test: $(VENV)/.has-dev
+	$(BIN)/python $(PYTEST)
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-gpu: $(VENV)/.has-dev
+	if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pip install -q 'tensorflow[and-cuda]'; fi
+	TFDIST_TEST_GPU=1 $(BIN)/python $(PYTEST) -rs
+
+# Goes on after a failure, so that one run shows the whole range that passes.
+test-versions:
+	@failed=; for pair in $(VERSIONS); do \
+	  venv=.venv-$$pair; tensorflow=$${pair%-*}; keras=$${pair#*-}; \
+	  echo "== TensorFlow $$tensorflow.*, Keras $$keras.*"; \
+	  $(PYTHON) -m venv $$venv \
+	    && $$venv/bin/pip install -q --upgrade -e '.[mpich,examples,dev]' \
+	      "tensorflow==$$tensorflow.*" "keras==$$keras.*" \
+	    && $$venv/bin/python $(PYTEST) \
+	    || failed="$$failed $$pair"; \
+	done; \
+	if [ -n "$$failed" ]; then echo "Failed:$$failed"; exit 1; fi
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-examples: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[mpich,examples]'
+	touch $@
+
+$(VENV)/.has-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[mpich,examples,dev]'
+	touch $@

@@ -1,0 +1,34 @@
+"""Gives the test process its virtual devices, which must be set before TensorFlow's first op."""
+
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import pytest
+import tensorflow as tf
+from absl import flags
+
+VIRTUAL_CPUS = 4
+VIRTUAL_GPUS = 2
+VIRTUAL_GPU_MEGABYTES = 1024
+WANTS_GPU = os.environ.get("TFDIST_TEST_GPU") == "1"
+
+
+def pytest_configure():
+    # absltest's temporary files read flags, which only absltest.main() would parse.
+    flags.FLAGS.mark_as_parsed()
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(
+        cpu, [tf.config.LogicalDeviceConfiguration()] * VIRTUAL_CPUS
+    )
+    cards = tf.config.list_physical_devices("GPU")[:1] if WANTS_GPU else []
+    tf.config.set_visible_devices(cards, "GPU")
+    for card in cards:
+        part = tf.config.LogicalDeviceConfiguration(memory_limit=VIRTUAL_GPU_MEGABYTES)
+        tf.config.set_logical_device_configuration(card, [part] * VIRTUAL_GPUS)
+
+
+def pytest_collection_modifyitems(items):
+    if WANTS_GPU and not tf.config.list_physical_devices("GPU"):
+        for item in items:
+            item.add_marker(pytest.mark.skip(reason="TFDIST_TEST_GPU=1, but there is no GPU"))
