@@ -1,0 +1,143 @@
+"""`tfdist doctor`: reports on the installation, tries each transport, and says how to mend it.
+
+TensorFlow and MPI are loaded only in other processes, since a broken one can crash or hang.
+"""
+
+import argparse
+import dataclasses
+import importlib.metadata
+import os
+import platform
+import subprocess
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from strategies.cluster.discovery import MPI_INSTALL_HINT, discover, require_mpi4py
+from strategies.launcher import resources
+from strategies.launcher.mpiexec import MpiUnavailableError, find_mpiexec
+
+_PACKAGES = ("tfdist-values", "tensorflow", "keras", "numpy", "mpi4py", "mpich")
+_PROBE = str(Path(__file__).absolute().with_name("doctor_probe.py"))
+_FIXES = {
+    "collective": "Check that a firewall allows TCP on 127.0.0.1. If http_proxy or https_proxy is "
+    "set, add 127.0.0.1 to no_proxy.",
+    "mpi": "Check that `mpiexec -n 2 python -m mpi4py.bench helloworld` prints ranks 0 and 1 of 2. "
+    "If not, reinstall mpi4py and its MPI. Meanwhile, use `tfdist run --transport collective`.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Finding:
+    topic: str
+    text: str
+    fix: str = ""
+    failed: bool = False
+
+
+def main(argv: Sequence[str]) -> int:
+    """Prints each finding as it is made. Returns 1 if something that is installed fails."""
+    parser = argparse.ArgumentParser(
+        prog="tfdist doctor", description="Checks the installation, and says how to mend it."
+    )
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=90,
+        metavar="SECONDS",
+        help="the time allowed for each check (default: 90)",
+    )
+    timeout = parser.parse_args(argv).timeout
+    if not 0 < timeout <= 86400:
+        parser.error(f"--timeout must be between 0 and 86400 seconds, got {timeout:g}.")
+    failures = 0
+    for finding in _examine(timeout):
+        text = f"FAILED: {finding.text}" if finding.failed else finding.text
+        text += f"\nTo mend: {finding.fix}" if finding.fix else ""
+        print(f"{finding.topic:<15}{textwrap.indent(text, ' ' * 15).lstrip()}", flush=True)
+        failures += finding.failed
+    print(f"\n{failures} check(s) failed." if failures else "\nAll that is installed works.")
+    return 1 if failures else 0
+
+
+def _examine(timeout: float) -> Iterator[_Finding]:
+    yield _Finding("python", f"{platform.python_version()} ({sys.executable})")
+    for package in _PACKAGES:
+        yield _Finding(package, _version(package))
+    yield _cluster()
+    yield _devices(timeout)
+    yield _all_reduce("collective", "TensorFlow's collectives", timeout)
+    yield _mpi(timeout)
+
+
+def _version(package: str) -> str:
+    # TensorFlow is also distributed under other names.
+    for name in (package, f"{package}-cpu", package.replace("tensorflow", "tf-nightly")):
+        try:
+            return importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return "not installed as a package"
+
+
+def _cluster() -> _Finding:
+    try:
+        found = discover()
+    except (ValueError, ImportError) as error:
+        return _Finding("cluster", str(error), failed=True)
+    if found.size == 1:
+        return _Finding("cluster", f"a lone worker ({found.source})")
+    text = f"worker {found.index} of {found.size}, from {found.source}, over {found.transport}"
+    return _Finding("cluster", "\n".join([text, *found.addresses]))
+
+
+def _devices(timeout: float) -> _Finding:
+    worked, output = _run_python([_PROBE, "devices"], timeout)
+    if not worked:
+        fix = "Make `python -c 'import tensorflow'` work: try `pip install --upgrade tensorflow`."
+        return _Finding("devices", output, fix, failed=True)
+    text = f"{output} ({len(resources.usable_cores())} cores)"
+    if resources.visible_gpus(os.environ) and "GPU" not in output:
+        fix = "To use the GPUs, run `pip install 'tensorflow[and-cuda]'` and check the driver."
+        return _Finding("devices", f"{text}; TensorFlow sees none of this host's GPUs", fix)
+    return _Finding("devices", text)
+
+
+def _mpi(timeout: float) -> _Finding:
+    try:
+        require_mpi4py()
+        mpiexec = find_mpiexec()
+    except ImportError:
+        return _Finding("mpi", "not available: mpi4py is not installed", MPI_INSTALL_HINT)
+    except MpiUnavailableError as error:
+        return _Finding("mpi", str(error), failed=True)
+    return _all_reduce("mpi", f"{mpiexec.library} ({mpiexec.path})", timeout)
+
+
+def _all_reduce(transport: str, description: str, timeout: float) -> _Finding:
+    launch = ["-m", "strategies.launcher", "run", "-n", "2", "--transport", transport]
+    worked, output = _run_python([*launch, _PROBE, transport], timeout)
+    if worked:
+        return _Finding(transport, f"{description}: a two-worker all-reduce works")
+    return _Finding(transport, f"{description}: {output}", _FIXES[transport], failed=True)
+
+
+def _run_python(arguments: Sequence[str], timeout: float) -> tuple[bool, str]:
+    """Returns whether the command worked, with its last line or else its last errors."""
+    try:
+        # A launcher that is killed at the timeout takes its workers with it.
+        result = subprocess.run(
+            [sys.executable, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=timeout,
+        )
+    except subprocess.TimeoutExpired:
+        return False, f"no answer in {timeout:g} s. On a slow machine, raise --timeout."
+    if result.returncode == 0:
+        return True, result.stdout.strip().rpartition("\n")[2]
+    lines = result.stderr.splitlines()
+    verdicts = [i for i, line in enumerate(lines) if line.startswith("tfdist: ")]
+    return False, "\n".join(lines[verdicts[-1] :] if verdicts else lines[-5:]) or "it crashed"

@@ -1,0 +1,71 @@
+"""Reads what the workers and their keepers leave in an attempt's folder.
+
+joined-<index>         the library, when the worker starts to join the group
+failure-<index>.json   the library: {"time", "worker" at fault or null, "cause"}
+leaving-<index>.json   the script runner, when the script fails: {"time", "code"}
+exit-<index>.json      the keeper, when the process has ended: {"time", "code"}
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+from pathlib import Path
+
+
+@dataclasses.dataclass(frozen=True)
+class Exit:
+    """A worker's end. The code is negative for a signal."""
+
+    time: float
+    code: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """The library's account of a failure."""
+
+    time: float
+    worker: int | None
+    cause: str
+
+
+@dataclasses.dataclass
+class Evidence:
+    """Everything read so far, by the index of the worker that it came from."""
+
+    joined: set[int] = dataclasses.field(default_factory=set)
+    reports: dict[int, Report] = dataclasses.field(default_factory=dict)
+    leaving: dict[int, Exit] = dataclasses.field(default_factory=dict)
+    exits: dict[int, Exit] = dataclasses.field(default_factory=dict)
+
+    def update(self, folder: Path) -> None:
+        """Reads the files that are new. One that is half written is read next time."""
+        for name in os.listdir(folder):
+            if joined := re.fullmatch(r"joined-(\d+)", name):
+                self.joined.add(int(joined[1]))
+            elif record := re.fullmatch(r"(failure|leaving|exit)-(\d+)\.json", name):
+                with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                    self._read(folder / name, record[1], int(record[2]))
+
+    def deserters(self) -> list[int]:
+        """Returns the workers that ended well, but without joining the others who wait for them."""
+        if not self.joined:
+            return []
+        return [i for i, end in self.exits.items() if end.code == 0 and i not in self.joined]
+
+    def shows_failure(self) -> bool:
+        """Whether the job can no longer be expected to finish."""
+        has_bad_exit = any(end.code for end in self.exits.values())
+        return bool(self.reports or self.leaving or has_bad_exit or self.deserters())
+
+    def _read(self, path: Path, kind: str, index: int) -> None:
+        ends = self.leaving if kind == "leaving" else self.exits
+        if index in (self.reports if kind == "failure" else ends):
+            return
+        fields = json.loads(path.read_bytes())
+        if kind == "failure":
+            self.reports[index] = Report(float(fields["time"]), fields["worker"], fields["cause"])
+        else:
+            ends[index] = Exit(fields["time"], fields["code"])

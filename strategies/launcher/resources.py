@@ -1,0 +1,82 @@
+"""Shares this host's cores and GPUs among its workers."""
+
+import dataclasses
+import itertools
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+_THREAD_VARIABLES = (
+    "TF_NUM_INTRAOP_THREADS",
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """The cores that a worker may run on, and the variables that tell it its share."""
+
+    cores: list[int]
+    variables: dict[str, str]
+
+
+def share_out(
+    count: int, cores: Sequence[int], gpus: Sequence[str], environ: Mapping[str, str]
+) -> list[Share]:
+    """Returns each worker's share. Thread counts that the user has set are left alone."""
+    if count == 1:
+        return [Share(list(cores), {})]
+    # Workers need equally many replicas, and NCCL refuses two workers on one GPU.
+    gpus_each = len(gpus) // count
+    shares = []
+    for slot in range(count):
+        if count <= len(cores):
+            own = cores[slot * len(cores) // count : (slot + 1) * len(cores) // count]
+            threads = len(own)
+        else:  # Pinning would make the workers that share a core hold up the rest.
+            own, threads = cores, 1
+        counts = dict.fromkeys(_THREAD_VARIABLES, threads)
+        # An op that waits for a peer holds its thread, so other ops need a second one.
+        counts["TF_NUM_INTEROP_THREADS"] = max(threads, 2)
+        variables = {name: str(value) for name, value in counts.items() if name not in environ}
+        if gpus:
+            own_gpus = gpus[slot * gpus_each : (slot + 1) * gpus_each]
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(own_gpus)
+        shares.append(Share(list(own), variables))
+    return shares
+
+
+def usable_cores() -> list[int]:
+    """Returns the cores that this process may use, with those that share hardware adjacent."""
+    if not hasattr(os, "sched_getaffinity"):
+        return list(range(os.cpu_count() or 1))
+    return sorted(os.sched_getaffinity(0), key=_place_in_machine)
+
+
+def _place_in_machine(core: int) -> tuple[int, ...]:
+    topology = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
+    try:
+        place = [int((topology / name).read_text()) for name in ("physical_package_id", "core_id")]
+    except (OSError, ValueError):
+        place = []
+    return (*place, core)
+
+
+def visible_gpus(environ: Mapping[str, str]) -> list[str]:
+    """Returns the GPUs that workers may use, named as CUDA_VISIBLE_DEVICES names them."""
+    if "CUDA_VISIBLE_DEVICES" in environ:
+        names = (name.strip() for name in environ["CUDA_VISIBLE_DEVICES"].split(","))
+        # CUDA ignores everything from the first invalid entry, such as -1, onwards.
+        return list(
+            itertools.takewhile(lambda n: n.isdecimal() or n[:4] in ("GPU-", "MIG-"), names)
+        )
+    # By UUID, because nvidia-smi and CUDA may number the cards differently.
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return [name for name in listing.stdout.split() if name.startswith("GPU-")]
