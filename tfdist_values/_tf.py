@@ -1,11 +1,17 @@
 """Every import from TensorFlow's private modules, for both packages."""
 
-from tensorflow.python.checkpoint import checkpoint, checkpoint_management, functional_saver
+from tensorflow.python.autograph.impl import api as autograph_api
+from tensorflow.python.checkpoint import (
+    checkpoint,
+    checkpoint_management,
+    functional_saver,
+    tensor_callable,
+)
 from tensorflow.python.data.experimental.ops import distribute as data_distribute
 from tensorflow.python.data.ops import dataset_ops, iterator_ops, optional_ops
 from tensorflow.python.data.util import nest as data_nest
 from tensorflow.python.data.util import structure
-from tensorflow.python.distribute import collective_util, device_util, distribute_lib
+from tensorflow.python.distribute import collective_util, device_util, distribute_lib, tpu_strategy
 from tensorflow.python.eager import context, lift_to_graph, record, tape
 from tensorflow.python.eager.polymorphic_function import (
     concrete_function,
@@ -20,9 +26,11 @@ from tensorflow.python.framework import (
     op_callbacks,
     ops,
     type_spec,
+    type_spec_registry,
 )
 from tensorflow.python.ops import (
     control_flow_util,
+    handle_data_util,
     resource_variable_ops,
     script_ops,
     summary_ops_v2,
