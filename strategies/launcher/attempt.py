@@ -110,25 +110,24 @@ class _Attempt:
             for index in job.shares:
                 self._write_plan(index, variables)
             command = job.mpiexec.command(len(job.shares), keeper.command(self._folder))
-            self._spawn(command, list(job.shares), subprocess.DEVNULL)
+            self._spawn(command, list(job.shares), stdin=subprocess.DEVNULL)
             return
         cluster = {"worker": job.addresses or hosts.free_loopback_addresses(len(job.shares))}
         for index in job.shares:
             config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
             self._write_plan(index, {**variables, "TF_CONFIG": json.dumps(config)})
-            stdin = subprocess.DEVNULL if index else None
-            self._spawn(keeper.command(self._folder, index), [index], stdin)
+            self._spawn(keeper.command(self._folder, index), [index], stdin=None)
 
     def _write_plan(self, index: int, variables: Mapping[str, str]) -> None:
         share, note = self._job.shares[index], self._folder / f"leaving-{index}.json"
         # mpiexec would swallow input that the script never asks for, so the chief goes round it.
-        reopens_stdin = index == 0 and self._job.mpiexec
+        chief_stdin = f"/proc/{os.getpid()}/fd/0" if self._job.mpiexec else None
         plan = {
             "command": [sys.executable, _SCRIPT_RUNNER, str(note), *self._job.command],
             "variables": {**share.variables, **variables},
             "cores": share.cores,
             "orders": str(self._folder / f"orders-{index}"),
-            "stdin": f"/proc/{os.getpid()}/fd/0" if reopens_stdin else None,
+            "stdin": os.devnull if index else chief_stdin,
             "stdout": self._relays[index, 1].path,
             "stderr": self._relays[index, 2].path,
         }

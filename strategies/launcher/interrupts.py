@@ -28,7 +28,7 @@ class Interrupts:
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "Interrupts":
-        handlers = {
+        handlers: dict[int, Callable[[int, object], None]] = {
             signal.SIGINT: self._stop,
             signal.SIGTERM: self._stop,
             signal.SIGTSTP: self._suspend,

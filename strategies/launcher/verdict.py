@@ -85,7 +85,7 @@ def _ended(index: int, end: Exit, tails: Mapping[int, Sequence[str]]) -> Failure
 
 
 def _reported(report: Report, ends: Mapping[int, Exit], fallback_code: int) -> Failure:
-    if report.worker in ends:
+    if report.worker is not None and report.worker in ends:
         code = ends[report.worker].code
         message = f"worker {report.worker} {how_it_ended(code)}: {report.cause}"
         return Failure(message, shell_code(code))
