@@ -1,11 +1,11 @@
 """All that a variable knows about the other replicas."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import tensorflow as tf
 
-Aggregation = tf.VariableAggregation
+Aggregation: TypeAlias = tf.VariableAggregation
 
 
 class ReplicaGroup(Protocol):

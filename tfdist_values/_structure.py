@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfdist_values import _tf
 from tfdist_values._autograph import unconverted
 from tfdist_values._containers import Mirrored, PerReplica
 from tfdist_values._variable import DistributedVariable
@@ -63,17 +64,19 @@ def regroup(
     if len(values) == 0:
         raise ValueError("regroup needs one value for each replica, got none.")
     first = values[0]
-    owner = getattr(first, "_component_of", None)
+    kind = type(first)
+    is_tensor = kind is _tf.ops.EagerTensor
+    # Asking a tensor for an attribute that it lacks costs more than all the rest.
+    owner = None if is_tensor else getattr(first, "_component_of", None)
     if owner is not None and _are_components(values, variable := owner()):
         return variable
     may_stand_alone = not always_wrap or isinstance(first, DistributedVariable)
     if may_stand_alone and all(value is first for value in values):
         return first
-    if not tf.nest.is_nested(first):
+    if is_tensor or not tf.nest.is_nested(first):
         return wrap(tuple(values))
 
     _check_same_layout(values)
-    kind = type(first)
     if kind is dict:
         return {key: regroup([each[key] for each in values], wrap, always_wrap) for key in first}
     if kind is tuple or kind is list:
@@ -90,10 +93,10 @@ def _are_components(values: Sequence[Any], variable: DistributedVariable | None)
 
 
 def _layout(value: Any) -> tuple[str, Any]:
-    if isinstance(value, Mapping):
-        return "a mapping with keys", set(value)
     if isinstance(value, (list, tuple)):
         return "a sequence of length", len(value)
+    if isinstance(value, Mapping):
+        return "a mapping with keys", set(value)
     return "an object of type", type(value).__name__
 
 

@@ -11,6 +11,7 @@ from tfdist_values._autograph import unconverted
 from tfdist_values._group import Aggregation, LocalGroup, ReplicaGroup
 from tfdist_values._variable import DistributedVariable
 from tfdist_values._variable_types import VariableSpecBase
+from tfdist_values._write_result import WriteResult
 from tfdist_values._writes import Write, WriteMethods
 
 
@@ -24,8 +25,6 @@ class SyncedVariable(WriteMethods, DistributedVariable):
     """A distributed variable whose components together stand for one value."""
 
     _synchronization_kind: tf.VariableSynchronization
-    # Set on the result of a traced write, for tf.control_dependencies and tf.group.
-    _write_op: tf.Operation | None = None
 
     def __init__(
         self,
@@ -68,10 +67,6 @@ class SyncedVariable(WriteMethods, DistributedVariable):
     def distribute_strategy(self) -> tf.distribute.Strategy | None:
         """The strategy that created this variable."""
         return self._distribute_strategy
-
-    @property
-    def op(self) -> tf.Operation:
-        return super().op if self._write_op is None else self._write_op
 
     def count_up_to(self, limit: int) -> tf.Tensor:
         before = self.read_value()
@@ -138,11 +133,7 @@ class SyncedVariable(WriteMethods, DistributedVariable):
         if tf.executing_eagerly():
             return self if wants_value else None
         done = tf.group([getattr(result, "op", result) for result in results])
-        if not wants_value:
-            return done
-        view = object.__new__(type(self))
-        view.__dict__.update(self.__dict__, _write_op=done)
-        return view
+        return WriteResult(self, done) if wants_value else done
 
     def _forbid_export(self) -> None:
         """Keeps a trace that uses every component out of a SavedModel, which has only one."""

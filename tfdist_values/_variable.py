@@ -25,7 +25,9 @@ class DistributedVariableSpec(VariableSpecBase):
 
 
 @unconverted
-class DistributedVariable(_variables.ResourceVariable, tf.distribute.DistributedValues):
+class DistributedVariable(
+    _tf.resource_variable_ops.ResourceVariable, tf.distribute.DistributedValues
+):
     """Several variables, one for each replica, used as one. It never synchronises them.
 
     Every operation acts on the replicated handle inside a TPU computation, else on the component
@@ -37,8 +39,8 @@ class DistributedVariable(_variables.ResourceVariable, tf.distribute.Distributed
       enable_packed_handle: Feed TPU computations one packed handle, not one for each component.
     """
 
-    # Deriving from ResourceVariable, and not from its base, is what makes tf.function, control
-    # flow and tf.identity read this composite tensor instead of taking it apart into handles.
+    # Deriving from ResourceVariable, and not from its base, is what makes tf.nest, tf.function and
+    # control flow keep this composite tensor whole instead of taking it apart into handles.
 
     is_distributed_variable = True
     _spec_class: ClassVar[type[VariableSpecBase]] = DistributedVariableSpec
@@ -226,7 +228,7 @@ class DistributedVariable(_variables.ResourceVariable, tf.distribute.Distributed
     # Checkpoints and SavedModel. What is written is what a plain variable would write.
 
     def _value_to_save(self) -> tf.Tensor | None:
-        return self._values[0]._serialize_to_tensors()[_VALUE_KEY]()
+        return self._values[0]._serialize_to_tensors()[_VALUE_KEY].tensor
 
     def _shares(self, value: tf.Tensor) -> Sequence[tf.Tensor]:
         """What each component must hold for the variable as a whole to have `value`."""

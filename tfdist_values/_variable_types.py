@@ -1,7 +1,7 @@
-"""How `tf.nest` and `tf.function` see a distributed variable."""
+"""The specs of distributed variables, and how `tf.function` traces one as an argument."""
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -41,7 +41,7 @@ class ArgumentType(_tf.resource_variable_ops.VariableSpec):
                 "This function was traced for another distributed variable. Call the tf.function "
                 "itself, with no input_signature, so that each variable gets a trace of its own."
             )
-        return super().to_tensors(value)
+        return super().to_tensors(self._variable())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ArgumentType) and self._key == other._key
@@ -66,7 +66,7 @@ class VariableSpecBase(tf.TypeSpec):
         self.num_components = num_components
         self.trainable = trainable
         self.aggregation = tf.VariableAggregation(getattr(aggregation, "value", aggregation))
-        self._origin: weakref.ref[Any] | None = None
+        self._origin: Callable[[], Any] = lambda: None
         self._options: dict[str, Any] = {}
 
     @classmethod
@@ -91,7 +91,7 @@ class VariableSpecBase(tf.TypeSpec):
     def _from_components(self, handles: Sequence[tf.Tensor]) -> Any:
         if len(handles) != self.num_components:
             raise ValueError(f"Expected {self.num_components} handles, got {len(handles)}.")
-        origin = self._origin and self._origin()
+        origin = self._origin()
         if origin is not None and all(
             handle is component.handle
             for handle, component in zip(handles, origin._values, strict=True)
@@ -107,7 +107,7 @@ class VariableSpecBase(tf.TypeSpec):
     # In an `input_signature`, a spec stands for the one variable that it was taken from.
 
     def _argument_type(self) -> ArgumentType:
-        origin = self._origin and self._origin()
+        origin = self._origin()
         if origin is None:
             raise TypeError(
                 "A function is traced for one particular distributed variable, and this spec "

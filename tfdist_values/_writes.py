@@ -124,7 +124,8 @@ def _point_writer(method: str, effect: Effect) -> Callable[..., Any]:
 class WriteMethods:
     """Turns each writing method of `tf.Variable` into a call of `_write`."""
 
-    _write: Callable[[Write], Any]
+    def _write(self, write: Write) -> Any:
+        raise NotImplementedError
 
     assign = _assigner("assign", Effect.SET)
     assign_add = _assigner("assign_add", Effect.ADD)
