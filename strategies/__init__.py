@@ -4,19 +4,43 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from strategies import mpi
+    from strategies.cross_device.choices import (
+        HierarchicalCopyAllReduce,
+        NcclAllReduce,
+        ReductionToOneDevice,
+    )
     from strategies.mirrored import MirroredStrategy
     from strategies.multi_worker import MultiWorkerMirroredStrategy
+    from strategies.statistics import moments
+    from strategies.tpu import TPUStrategy
 
-__all__ = ["MirroredStrategy", "MultiWorkerMirroredStrategy"]
+__all__ = [
+    "HierarchicalCopyAllReduce",
+    "MirroredStrategy",
+    "MultiWorkerMirroredStrategy",
+    "NcclAllReduce",
+    "ReductionToOneDevice",
+    "TPUStrategy",
+    "moments",
+    "mpi",
+]
 
 # Loaded on first use, so that the `tfdist` command starts without TensorFlow.
 _MODULES = {
+    "HierarchicalCopyAllReduce": "cross_device.choices",
     "MirroredStrategy": "mirrored",
     "MultiWorkerMirroredStrategy": "multi_worker",
+    "NcclAllReduce": "cross_device.choices",
+    "ReductionToOneDevice": "cross_device.choices",
+    "TPUStrategy": "tpu",
+    "moments": "statistics",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "mpi":
+        return importlib.import_module("strategies.mpi")
     if name not in _MODULES:
         raise AttributeError(f"module 'strategies' has no attribute {name!r}")
     return getattr(importlib.import_module(f"strategies.{_MODULES[name]}"), name)

@@ -1,6 +1,8 @@
 """Every import from TensorFlow's private modules, for both packages."""
 
+from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.autograph.impl import api as autograph_api
+from tensorflow.python.autograph.operators import control_flow as autograph_control_flow
 from tensorflow.python.checkpoint import (
     checkpoint,
     checkpoint_management,

@@ -1,0 +1,148 @@
+"""The transport over TensorFlow's own collectives, with notices in its key-value store."""
+
+import contextlib
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from strategies.cluster import buffers, collective_start, ports
+from tfdist_values import _tf
+
+_GROUP_KEY = 0x74666400
+_CHUNK_BYTES = 8 << 20
+
+
+class CollectiveWire:
+    """Implements `Wire`. A collective's key comes from the tag, so unlike calls never meet."""
+
+    name = "collective"
+
+    def __init__(self, addresses: Sequence[str], index: int) -> None:
+        self._addresses = addresses
+        self.index, self.size = index, len(addresses)
+        self._device = f"/job:worker/replica:0/task:{index}/device:CPU:0"
+        self._tag = 0
+        self._keys: dict[tuple, Any] = {}
+        self._keys_in_use: set[int] = set()
+        self._received = self._posted = 0
+        with self._on_host():
+            self._group = {
+                "group_size": tf.constant(self.size),
+                "group_key": tf.constant(_GROUP_KEY),
+            }
+
+    @contextlib.contextmanager
+    def _on_host(self) -> Iterator[None]:
+        with _tf.context.eager_mode(), tf.device(self._device):
+            yield
+
+    def begin(self, tag: int, on_mismatch: Callable[[], None]) -> None:
+        self._tag = tag
+
+    def _arguments(self, *purpose: object) -> dict[str, Any]:
+        """TensorFlow ties a key to one shape for good, so no two purposes may share one."""
+        identity = (self._tag, *purpose)
+        if identity not in self._keys:
+            key = zlib.crc32(repr(identity).encode()) >> 2
+            while key in self._keys_in_use:
+                key += 1
+            self._keys_in_use.add(key)
+            self._keys[identity] = tf.constant(key)
+        return {**self._group, "instance_key": self._keys[identity]}
+
+    def sum(self, array: np.ndarray, scratch: bool) -> np.ndarray:
+        step = _CHUNK_BYTES // array.itemsize
+        if array.size <= step:
+            return self._sum(array)
+        result = array if scratch else buffers.take(array.size, array.dtype)
+        for start in range(0, array.size, step):
+            result[start : start + step] = self._sum(array[start : start + step])
+        return result
+
+    def _sum(self, array: np.ndarray) -> np.ndarray:
+        with self._on_host():
+            total = tf.raw_ops.CollectiveReduceV2(
+                input=as_tensor(array),
+                ordering_token=[],
+                merge_op="Add",
+                final_op="Id",
+                communication_hint="ring",
+                **self._arguments("sum", array.dtype.name, array.size),
+            )
+        return total._numpy()
+
+    def gather(self, data: np.ndarray) -> np.ndarray:
+        with self._on_host():
+            rows = tf.raw_ops.CollectiveGatherV2(
+                input=as_tensor(_words(data)),
+                ordering_token=[],
+                communication_hint="ring",
+                **self._arguments("gather", data.size),
+            )
+        return rows._numpy().view(np.uint8).reshape(self.size, -1)[:, : data.size]
+
+    def broadcast(self, data: np.ndarray, root: int) -> np.ndarray:
+        for start in range(0, data.size, _CHUNK_BYTES):
+            part = data[start : start + _CHUNK_BYTES]
+            words = _words(part)
+            with self._on_host():
+                arguments = self._arguments("broadcast", root, part.size)
+                if self.index == root:
+                    tf.raw_ops.CollectiveBcastSendV2(input=as_tensor(words), **arguments)
+                else:
+                    received = tf.raw_ops.CollectiveBcastRecvV2(
+                        shape=[words.size], T=tf.int64, **arguments
+                    )
+                    part[:] = received._numpy().view(np.uint8)[: part.size]
+        return data
+
+    def interrupt(self, error: Exception) -> None:
+        collective_start.abort(error)
+
+    def is_gone(self, worker: int) -> bool:
+        # The kernel still accepts connections for a process that is only frozen.
+        return ports.probe(self._addresses[worker]) is False
+
+    def post(self, notice: str) -> None:
+        """Takes the first free slot. The store keeps only the first value given for a key."""
+        while True:
+            self._posted = max(self._posted, self._received) + 1
+            try:
+                _tf.context.context().set_config_key_value(f"tfdist/{self._posted}", notice)
+            except tf.errors.AlreadyExistsError:
+                continue
+            except tf.errors.OpError as error:
+                raise EOFError from error
+            return
+
+    def receive(self) -> str:
+        try:
+            notice = _tf.context.context().get_config_key_value(f"tfdist/{self._received + 1}")
+        except tf.errors.OpError as error:
+            raise EOFError from error
+        self._received += 1
+        return str(notice)
+
+    def must_outlast_peers(self) -> bool:
+        return False
+
+    def close(self, orderly: bool) -> None:
+        """TensorFlow stops its own server."""
+
+
+def as_tensor(array: np.ndarray) -> tf.Tensor:
+    """Wraps an array without a copy where TensorFlow can."""
+    address, read_only = array.__array_interface__["data"]
+    if read_only or address % buffers.ALIGNMENT or array.dtype.kind not in "fi" or not array.size:
+        return tf.constant(array)
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
+
+def _words(data: np.ndarray) -> np.ndarray:
+    """The collectives have no kernel for bytes."""
+    if padding := -data.size % 8:
+        data = np.concatenate([data, np.zeros(padding, np.uint8)])
+    return data.view(np.int64)

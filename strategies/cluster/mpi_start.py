@@ -1,0 +1,128 @@
+"""Starts and ends MPI without ever waiting for ever."""
+
+import atexit
+import ctypes
+import os
+import sys
+import threading
+import time
+from typing import Any
+
+import tensorflow as tf
+
+from strategies.cluster import report, timeout
+from strategies.cluster.discovery import require_mpi4py
+from strategies.cluster.membership import Membership
+from strategies.cluster.ports import ctrl_c_kills
+from strategies.cluster.wire import Wire
+
+_OPERATION = "start-up"
+_orderly = True
+
+
+def connect(membership: Membership, seconds: float, comm: Any = None) -> Wire:
+    """Returns a wire over `comm`, or over all ranks."""
+    require_mpi4py()
+    mpi = _initialize(membership, seconds)
+    from strategies.cluster.mpi_wire import MpiWire
+
+    if comm is None:
+        comm = mpi.COMM_WORLD
+        if comm.size < membership.size:
+            raise RuntimeError(
+                f"{membership.source} started {membership.size} processes, but MPI sees "
+                f"{comm.size}, so each would train alone. Use the mpiexec that belongs to "
+                f"mpi4py's library ({' '.join(mpi.Get_library_version().split()[:3])})."
+            )
+    return MpiWire(_duplicate(comm, seconds), _duplicate(comm, seconds), _note_exit)
+
+
+def _initialize(membership: Membership, seconds: float) -> Any:
+    import mpi4py
+
+    ours = "mpi4py.MPI" not in sys.modules
+    if ours:
+        mpi4py.rc.initialize = mpi4py.rc.finalize = False
+    from mpi4py import MPI
+
+    if not MPI.Is_initialized():
+        started = threading.Event()
+        threading.Thread(target=_guard, args=(started, membership, seconds), daemon=True).start()
+        with ctrl_c_kills():
+            _init_releasing_the_gil(MPI)
+        started.set()
+        atexit.register(_finalize, MPI)
+    elif not ours:
+        atexit.register(_abort_unless_orderly)
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise RuntimeError(
+            "MPI was started without MPI_THREAD_MULTIPLE, which the fault checks need. Leave "
+            "mpi4py.rc.thread_level at its default, or use an MPI that is built with threads."
+        )
+    return MPI
+
+
+def _init_releasing_the_gil(mpi: Any) -> None:
+    """mpi4py's own call holds the GIL, which would stop the thread that keeps the deadline."""
+    try:
+        init = ctypes.CDLL(mpi.__file__).MPI_Init_thread
+    except (OSError, AttributeError):
+        mpi.Init_thread(mpi.THREAD_MULTIPLE)
+    else:
+        init(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int()))
+
+
+def _guard(started: threading.Event, membership: Membership, seconds: float) -> None:
+    """Ends the process at the deadline, as nothing can make MPI_Init return."""
+
+    def absent() -> list[int]:
+        return report.not_joined(membership.index, membership.size)
+
+    first_wait = min(seconds, timeout.WARN_AFTER_SECONDS)
+    if started.wait(first_wait):
+        return
+    if first_wait < seconds:
+        report.logger.warning(timeout.warning_message(first_wait, _OPERATION, _either(absent())))
+    if started.wait(seconds - first_wait):
+        return
+    message = timeout.expiry_message(seconds, _OPERATION, _either(absent()))
+    report.note_failure(membership.index, absent()[0] if len(absent()) == 1 else None, message)
+    report.logger.error("DeadlineExceededError: %s", message)
+    time.sleep(1)  # Lets the other ranks say so too, before mpiexec ends them.
+    os._exit(1)
+
+
+def _either(workers: list[int]) -> str:
+    return ("one or more of " if len(workers) > 1 else "") + report.name_all("worker", workers)
+
+
+def _duplicate(comm: Any, seconds: float) -> Any:
+    copy, request = comm.Idup()
+    deadline = time.monotonic() + seconds
+    while not request.Test():
+        if time.monotonic() > deadline:
+            _note_exit(orderly=False)
+            absent = _either(report.not_joined(comm.rank, comm.size))
+            message = timeout.expiry_message(seconds, _OPERATION, absent)
+            raise tf.errors.DeadlineExceededError(None, None, message)
+        time.sleep(0.001)
+    return copy
+
+
+def _note_exit(orderly: bool) -> None:
+    global _orderly
+    _orderly = _orderly and orderly
+
+
+def _finalize(mpi: Any) -> None:
+    # A rank that exits without this makes mpiexec end the job, which a failure calls for.
+    if _orderly and not mpi.Is_finalized():
+        mpi.Finalize()
+
+
+def _abort_unless_orderly() -> None:
+    """The program started MPI itself, so mpi4py would finalise it and wait for the stuck ranks."""
+    if not _orderly:
+        from mpi4py.run import set_abort_status
+
+        set_abort_status(1)

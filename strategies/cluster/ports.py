@@ -1,0 +1,81 @@
+"""Asks whether the workers' servers are up. Run as a program, it warns of a slow start."""
+
+import contextlib
+import errno
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+
+from strategies.cluster import report, timeout
+
+
+def _split(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def probe(address: str) -> bool | None:
+    """True if something listens there, False if the host says that nothing does, else None."""
+    try:
+        socket.create_connection(_split(address), timeout=0.5).close()
+    except ConnectionRefusedError:
+        return False
+    except OSError:
+        return None
+    return True
+
+
+def is_taken(address: str) -> bool:
+    """Whether this host's port is in use. Binds for a moment, and never listens."""
+    with socket.socket() as trial:
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            trial.bind(("", _split(address)[1]))
+        except OSError as error:
+            return error.errno == errno.EADDRINUSE
+    return False
+
+
+def free_port() -> int:
+    with socket.socket() as trial:
+        trial.bind(("", 0))
+        return int(trial.getsockname()[1])
+
+
+@contextlib.contextmanager
+def ctrl_c_kills() -> Iterator[None]:
+    """Lets Ctrl-C end a call that never returns to Python to raise KeyboardInterrupt."""
+    main = threading.current_thread() is threading.main_thread()
+    if not main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@contextlib.contextmanager
+def warn_if_slow(addresses: Sequence[str]) -> Iterator[None]:
+    """Uses a process, because TensorFlow holds the GIL while it waits for the cluster."""
+    timer = subprocess.Popen([sys.executable, "-m", __name__, *addresses], stdin=subprocess.PIPE)
+    try:
+        yield
+    finally:
+        timer.kill()
+        timer.communicate()
+
+
+if __name__ == "__main__":
+    # Standard input ends when the worker does.
+    if not select.select([sys.stdin], [], [], timeout.WARN_AFTER_SECONDS)[0]:
+        down = [index for index, address in enumerate(sys.argv[1:]) if not probe(address)]
+        absent = report.name_all("worker", down)
+        report.logger.warning(
+            timeout.warning_message(timeout.WARN_AFTER_SECONDS, "start-up", absent)
+        )

@@ -1,0 +1,73 @@
+"""How the replicas' versions of one dense tensor become one."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+_UNLIKE = "The replicas reduce unlike shapes:"
+_ELEMENTWISE = {
+    "SUM": (np.add, tf.add),
+    "MIN": (np.minimum, tf.minimum),
+    "MAX": (np.maximum, tf.maximum),
+    "PRODUCT": (np.multiply, tf.multiply),
+}
+
+
+class Rule(NamedTuple):
+    """`kind` is SUM, MIN, MAX, PRODUCT, FIRST, CONCAT along `axis`, or SAME_SHAPES.
+
+    The last is for text that describes shapes, and only checks that it is alike.
+    """
+
+    kind: str
+    axis: int = 0
+
+    def on_tensors(self, parts: Sequence[tf.Tensor]) -> tf.Tensor:
+        if len(parts) == 1 or self.kind == "FIRST":
+            return parts[0]
+        if self.kind == "CONCAT":
+            return tf.concat(parts, self.axis)
+        if self == SAME_SHAPES:
+            alike = tf.reduce_all(tf.equal(tf.stack(parts), parts[0]))
+            check = tf.raw_ops.Assert(condition=alike, data=[tf.constant(_UNLIKE), *parts])
+            with tf.control_dependencies([] if check is None else [check]):
+                return tf.identity(parts[0])
+        if self.kind == "SUM":
+            return tf.raw_ops.AddN(inputs=parts)
+        # Stacking refuses unlike shapes, which the binary operation would broadcast.
+        result, *rest = tf.unstack(tf.stack(parts), len(parts))
+        for part in rest:
+            result = _ELEMENTWISE[self.kind][1](result, part)
+        return result
+
+    def on_arrays(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        if self == SAME_SHAPES and len({part.item() for part in parts}) > 1:
+            raise ValueError(f"{_UNLIKE} {[part.item().decode() for part in parts]}")
+        if self in (FIRST, SAME_SHAPES):
+            return parts[0]
+        if self.kind == "CONCAT":
+            return np.concatenate(parts, self.axis)
+        with np.errstate(all="ignore"):
+            operation = _ELEMENTWISE[self.kind][0]
+            return np.asarray(operation.reduce(np.stack(parts), dtype=parts[0].dtype))
+
+    def shared_shape(self, shape: Sequence[Any]) -> tuple[Any, ...]:
+        """The dimensions that all parts and the result have in common, and None for the rest."""
+        if self.kind != "CONCAT":
+            return tuple(shape)
+        if not -len(shape) <= self.axis < len(shape):
+            raise ValueError(
+                f"Cannot gather a value of shape {tuple(shape)} along axis {self.axis}. Give an "
+                "axis that it has, or add one first, as in value[None]."
+            )
+        return tuple(None if i == self.axis % len(shape) else n for i, n in enumerate(shape))
+
+    def result_shape(self, shape: tf.TensorShape) -> tf.TensorShape:
+        if self.kind != "CONCAT" or shape.rank is None:
+            return shape
+        return tf.TensorShape(self.shared_shape(shape))
+
+
+SUM, FIRST, CONCAT, SAME_SHAPES = map(Rule, ("SUM", "FIRST", "CONCAT", "SAME_SHAPES"))

@@ -1,0 +1,193 @@
+"""Collectives between workers: one contribution from each process, eagerly or in a graph."""
+
+import contextlib
+import pickle
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from strategies import tracing
+from strategies.cluster.collective_wire import as_tensor
+from strategies.cluster.link import Link
+from strategies.cluster.wire import Wire
+from strategies.cross_device import encoding
+from strategies.cross_device.compression import Compression
+from strategies.cross_device.packing import DEFAULT_BYTES_PER_PACK, Plan
+from strategies.cross_device.rules import Rule
+from tfdist_values import _tf
+
+_MAX_PLANS = 256
+
+
+class Workers:
+    """The processes of one job, as one strategy sees them. `link` is None for a lone worker."""
+
+    def __init__(
+        self, link: Link | None, timeout: float, compression: Compression | None = None
+    ) -> None:
+        self.link, self.timeout, self._compression = link, timeout, compression
+        self.index, self.size = (link.wire.index, link.wire.size) if link else (0, 1)
+        self._plans: dict[tuple, Plan] = {}
+
+    @property
+    def host(self) -> str:
+        return f"{_tf.context.context().host_address_space()}/device:CPU:0"
+
+    def exchange(self, signature: str, detail: str = "") -> contextlib.AbstractContextManager[Wire]:
+        assert self.link is not None
+        return self.link.exchange(signature, self.timeout, detail)
+
+    def combine_arrays(
+        self,
+        name: str,
+        arrays: Sequence[np.ndarray],
+        rules: Sequence[Rule],
+        is_gradient: bool = False,
+        bytes_per_pack: int = DEFAULT_BYTES_PER_PACK,
+    ) -> list[np.ndarray]:
+        if self.link is None:
+            return list(arrays)
+        compression = self._compression if is_gradient else None
+        key = (name, bytes_per_pack, *rules, *[(array.dtype, array.shape) for array in arrays])
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= _MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+            label = name if compression is None else f"{name} (compressed)"
+            plan = self._plans[key] = Plan(label, arrays, rules, bytes_per_pack)
+        with self.exchange(plan.signature) as wire:
+            return plan.run(wire, arrays, compression)
+
+    def combine(
+        self,
+        name: str,
+        tensors: Sequence[tf.Tensor],
+        rules: Sequence[Rule],
+        is_gradient: bool = False,
+        bytes_per_pack: int = DEFAULT_BYTES_PER_PACK,
+    ) -> list[tf.Tensor]:
+        if self.link is None:
+            return list(tensors)
+
+        def combine(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+            return self.combine_arrays(name, arrays, rules, is_gradient, bytes_per_pack)
+
+        results = self.on_host(name, combine, tensors, [tensor.dtype for tensor in tensors])
+        if not tf.executing_eagerly():
+            for result, tensor, rule in zip(results, tensors, rules, strict=True):
+                result.set_shape(rule.result_shape(tensor.shape))
+        return results
+
+    def on_host(
+        self,
+        name: str,
+        function: Callable[[list[np.ndarray]], Sequence[np.ndarray]],
+        tensors: Sequence[tf.Tensor],
+        dtypes: Sequence[tf.DType],
+    ) -> list[tf.Tensor]:
+        """Calls a function that makes exchanges. In a graph such calls keep program order."""
+
+        def call(*values: Any) -> Sequence[np.ndarray]:
+            arrays = [np.asarray(v, object if isinstance(v, bytes) else None) for v in values]
+            with tf.profiler.experimental.Trace(f"tfdist {name}"):
+                return function(arrays)
+
+        if tf.executing_eagerly():
+            arrays = call(*(tensor._numpy() for tensor in tensors))
+            with tf.device(self.host):
+                return [_adopt(array, dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
+        orders = [_order_of(self)] if self.link else []
+        tracing.leave_xla()
+        tracing.require(orders)
+        with tf.device(self.host):
+            with tf.control_dependencies([order.step() for order in orders]):
+                results = tf.numpy_function(call, tensors, list(dtypes), name=_op_name(name))
+            with tf.control_dependencies(results[:1]):
+                for order in orders:
+                    order.step()
+        return list(results)
+
+    def barrier(self, name: str = "barrier") -> None:
+        if self.link is not None:
+            with self.exchange(name) as wire:
+                wire.gather(np.zeros(8, np.uint8))
+
+    def gather_bytes(self, name: str, data: bytes) -> list[bytes]:
+        if self.link is None:
+            return [data]
+        with self.exchange(name) as wire:
+            rows = encoding.gather_bytes(wire, np.frombuffer(data, np.uint8))
+        return [row.tobytes() for row in rows]
+
+    def broadcast_arrays(
+        self, name: str, arrays: Sequence[np.ndarray], root: int = 0
+    ) -> list[np.ndarray]:
+        """Returns the root's arrays, bit for bit. The others' give only the dtypes."""
+        if self.link is None:
+            return list(arrays)
+        dtypes = [array.dtype for array in arrays]
+        with self.exchange(f"{name} of {', '.join(map(str, dtypes))} from worker {root}") as wire:
+            data = encoding.encode(arrays) if self.index == root else None
+            return encoding.decode(encoding.broadcast_bytes(wire, data, root), dtypes)
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        rows = self.gather_bytes("all_gather_object", pickle.dumps(value))
+        return [pickle.loads(row) for row in rows]
+
+    def broadcast_object(self, value: Any, root: int) -> Any:
+        if not 0 <= root < self.size:
+            raise ValueError(f"root must be a worker index from 0 to {self.size - 1}, not {root}.")
+        data = np.frombuffer(pickle.dumps(value) if self.index == root else b"", np.uint8)
+        (data,) = self.broadcast_arrays("broadcast_object", [data], root)
+        return value if self.index == root else pickle.loads(data.tobytes())
+
+    def step(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds work that holds collectives, so that an error in it reaches the peers."""
+        return contextlib.nullcontext() if self.link is None else _order_of(self).guarding()
+
+
+class _Order:
+    """Orders a link's exchanges in every graph, by writing one variable before and after each."""
+
+    def __init__(self, link: Link, host: str) -> None:
+        self._monitor = link.monitor
+        self._variable = tracing.plain_variable(np.int64(0), host, "tfdist_order")
+
+    def step(self) -> tf.Operation:
+        handle = self._variable.handle
+        return tf.raw_ops.AssignVariableOp(resource=handle, value=tf.constant(0, tf.int64))
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        monitor = self._monitor
+        try:
+            yield
+        except BaseException as error:
+            # TensorFlow reports whatever a callback raised as an UnknownError.
+            if monitor.failure is not None and isinstance(error, tf.errors.OpError):
+                raise monitor.failure from None
+            if not getattr(error, "_tfdist_counted", False):
+                vars(error)["_tfdist_counted"] = True
+                monitor.stumble(error)
+            raise
+
+
+_orders: "weakref.WeakKeyDictionary[Link, _Order]" = weakref.WeakKeyDictionary()
+
+
+def _order_of(workers: Workers) -> _Order:
+    assert workers.link is not None
+    if workers.link not in _orders:
+        _orders[workers.link] = _Order(workers.link, workers.host)
+    return _orders[workers.link]
+
+
+def _adopt(array: np.ndarray, dtype: tf.DType) -> tf.Tensor:
+    return as_tensor(array) if array.nbytes >= 1 << 16 and array.size else tf.constant(array, dtype)
+
+
+def _op_name(name: str) -> str:
+    return "tfdist_" + "".join(letter if letter.isalnum() else "_" for letter in name)

@@ -1,0 +1,223 @@
+"""The two ways in which a worker's pipeline feeds its replicas.
+
+A feed's pipeline never ends: after the data come fillers, marked as such. A worker can then
+always take a step's input and learn from the others whether there is a step at all.
+"""
+
+import abc
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from strategies.cluster.report import logger
+from strategies.cross_device import encoding
+from strategies.cross_device.collectives import Collectives
+from strategies.inputs import layout as batches
+from strategies.inputs.layout import Layout
+from strategies.inputs.pipeline import Pipeline
+from strategies.reductions import copy_to
+from tfdist_values import PerReplica, PerReplicaSpec
+
+_OWN_DATA = (
+    "Give every worker the same data. If each is meant to have its own, set the dataset's "
+    "auto_shard_policy to OFF, or use strategy.distribute_datasets_from_function."
+)
+
+
+class Feed(abc.ABC):
+    """Holds no data, so all datasets of one kind share their traces."""
+
+    def __init__(self, collectives: Collectives, layout: Layout, specs: Sequence[Any]) -> None:
+        self._collectives, self._workers = collectives, collectives.workers
+        self.layout, self._specs = layout, tuple(specs)
+        self._name = f"the next batch of {', '.join(spec.dtype.name for spec in specs)}"
+        self.to_device = True
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and other._identity() == self._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[Any, ...]:
+        return (self._collectives, self._specs, repr(self.layout.structure), self.to_device)
+
+    def prepare(self, leaves: tf.data.Dataset, mark: int | None, buffer: int) -> tf.data.Dataset:
+        """Returns (is data, mark, leaves) for ever. With no `mark`, it is their fingerprint."""
+
+        def marked(*values: Any) -> tuple[Any, ...]:
+            stamp = batches.fingerprint(values) if mark is None else tf.constant(mark, tf.int64)
+            return True, stamp, values
+
+        def filler(_: Any) -> tuple[Any, ...]:
+            return False, tf.constant(mark or 0, tf.int64), tuple(map(batches.filler, self._specs))
+
+        fillers = tf.data.Dataset.range(1).map(filler).repeat()
+        return leaves.map(marked).concatenate(fillers).prefetch(buffer)
+
+    @functools.cached_property
+    def element_spec(self) -> Any:
+        by_leaf = zip(*self._share_specs(), strict=True)
+        return self.layout.nest([s[0] if len(s) == 1 else PerReplicaSpec(*s) for s in by_leaf])
+
+    def element(self, shares: Sequence[Sequence[Any]]) -> Any:
+        devices = self._collectives.devices
+        if self.to_device and (len(devices) > 1 or "CPU" not in devices[0]):
+            shares = [copy_to(d, list(leaves)) for d, leaves in zip(devices, shares, strict=True)]
+        by_leaf = zip(*shares, strict=True)
+        return self.layout.nest([v[0] if len(v) == 1 else PerReplica(v) for v in by_leaf])
+
+    @abc.abstractmethod
+    def _share_specs(self) -> Sequence[Sequence[Any]]:
+        """The specs of each local replica's leaves."""
+
+    @abc.abstractmethod
+    def read(self, iterators: Sequence[Any], serial: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        """Returns whether there is a step, and each local replica's leaves for it."""
+
+    def _on_host(
+        self, function: Any, header: list[tf.Tensor], values: Any
+    ) -> tuple[tf.Tensor, Any]:
+        """Calls `function(*header, arrays)`, which returns whether to go on, and new arrays."""
+        pieces = tf.nest.flatten(values, expand_composites=True)
+
+        def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
+            going_on, results = function(*arrays[: len(header)], arrays[len(header) :])
+            return [np.asarray(going_on), *results]
+
+        dtypes = [tf.bool, *(piece.dtype for piece in pieces)]
+        going_on, *results = self._workers.on_host("next batch", call, header + pieces, dtypes)
+        if not tf.executing_eagerly():
+            going_on.set_shape([])
+            results = [tf.ensure_shape(r, p.shape) for r, p in zip(results, pieces, strict=True)]
+        return going_on, tf.nest.pack_sequence_as(values, results, expand_composites=True)
+
+
+class GlobalBatches(Feed):
+    """Every worker reads each global batch, and keeps its replicas' rows.
+
+    Where their batches differ, as after an unseeded shuffle, all use the chief's.
+    """
+
+    def __init__(self, collectives: Collectives, layout: Layout) -> None:
+        layout.require_rows()
+        super().__init__(collectives, layout, layout.specs)
+
+    def _replicas(self) -> range:
+        first = self._collectives.first_replica
+        return range(first, first + len(self._collectives.devices))
+
+    def _share_specs(self) -> Sequence[Sequence[Any]]:
+        def spec_of(spec: Any, replica: int) -> Any:
+            rows = spec.shape[0] if spec.shape.rank else None
+            if rows is not None:
+                count = self._collectives.num_replicas
+                rows = rows // count + (replica < rows % count)
+            return batches.with_rows(spec, rows)
+
+        return [[spec_of(spec, replica) for spec in self._specs] for replica in self._replicas()]
+
+    def read(self, iterators: Sequence[Any], serial: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        is_data, mark, leaves = iterators[0].get_next()
+        return self.share_out(is_data, mark, serial, leaves)
+
+    def share_out(
+        self, is_data: tf.Tensor, mark: tf.Tensor, serial: tf.Tensor, leaves: Any
+    ) -> tuple[tf.Tensor, Any]:
+        if self._workers.size > 1:
+            is_data, leaves = self._on_host(self._agree, [is_data, mark, serial], leaves)
+        count = self._collectives.num_replicas
+        return is_data, [[batches.share(v, r, count) for v in leaves] for r in self._replicas()]
+
+    def _agree(
+        self, is_data: np.ndarray, mark: np.ndarray, serial: np.ndarray, arrays: list[np.ndarray]
+    ) -> tuple[bool, list[np.ndarray]]:
+        with self._workers.exchange(self._name) as wire:
+            states = wire.gather(np.array([is_data, mark], np.int64).view(np.uint8)).view(np.int64)
+        if (states == states[0]).all():
+            return bool(is_data), arrays
+        self._check_same_data(Pipeline.find(int(serial)), states[:, 0])
+        return bool(states[0, 0]), self._workers.broadcast_arrays("the chief's batch", arrays)
+
+    def _check_same_data(self, pipeline: Pipeline, have_data: np.ndarray) -> None:
+        if not pipeline.sources_compared:
+            digest = str(pipeline.source_digest()).encode()
+            digests = self._workers.gather_bytes("the comparison of datasets", digest)
+            for worker, theirs in enumerate(digests):
+                if theirs != digests[0]:
+                    raise ValueError(
+                        f"worker 0 and worker {worker} hold different data, so rows would be lost "
+                        f"when each global batch is shared out. {_OWN_DATA}"
+                    )
+            pipeline.sources_compared = True
+            if not pipeline.is_random:
+                logger.warning("The workers' batches differ, so all use the chief's. %s", _OWN_DATA)
+        if not have_data.all() and not pipeline.is_random:
+            raise ValueError(
+                f"The data of worker {have_data.argmin()} ended before that of worker "
+                f"{have_data.argmax()}, so they hold different data. {_OWN_DATA}"
+            )
+
+
+class ReplicaBatches(Feed):
+    """Each worker has data of its own, in batches for one replica.
+
+    A replica that has run out gets empty batches until all have.
+    """
+
+    def __init__(self, collectives: Collectives, layout: Layout, endless: bool) -> None:
+        may_be_empty = not endless and collectives.num_replicas > 1
+        specs = [batches.with_rows(s, None) if may_be_empty else s for s in layout.specs]
+        super().__init__(collectives, layout, specs)
+
+    def _share_specs(self) -> Sequence[Sequence[Any]]:
+        return [self._specs] * len(self._collectives.devices)
+
+    def read(self, iterators: Sequence[Any], serial: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        count = len(self._collectives.devices)
+        taken = [iterators[replica % len(iterators)].get_next() for replica in range(count)]
+        have_data, marks, shares = zip(*taken, strict=True)
+        if self._collectives.num_replicas == 1:
+            return have_data[0], shares
+        return self._on_host(self._agree, [tf.stack(have_data), marks[0]], shares)
+
+    def _agree(
+        self, have_data: np.ndarray, mark: np.ndarray, arrays: list[np.ndarray]
+    ) -> tuple[bool, list[np.ndarray]]:
+        width = len(arrays) // len(have_data)
+        first = int(have_data.argmax()) * width
+        shapes = [np.array(array.shape, np.int64) for array in arrays[first : first + width]]
+        states = [[np.array([have_data.any(), have_data.all(), mark], np.int64), *shapes]]
+        if self._workers.size > 1:
+            rows = self._workers.gather_bytes(self._name, encoding.encode(states[0]).tobytes())
+            dtypes = [np.dtype(np.int64)] * (width + 1)
+            states = [encoding.decode(np.frombuffer(row, np.uint8), dtypes) for row in rows]
+        some, every, marks = np.transpose([state[0] for state in states])
+        if (marks != marks[0]).any():
+            raise ValueError(
+                f"worker 0 and worker {(marks != marks[0]).argmax()} list different files, or in "
+                f"another order, so they cannot share them out. Sort the names. {_OWN_DATA}"
+            )
+        if every.all() or not some.any():
+            return bool(some.any()), arrays
+        self.layout.require_rows()
+        # A filler has 0 for every size that the spec leaves open, which few models accept.
+        model = states[some.argmax()][1:]
+        for replica in np.flatnonzero(~have_data):
+            for piece in self._dense_pieces:
+                position = replica * width + piece
+                arrays[position] = np.zeros((0, *model[piece][1:]), arrays[position].dtype)
+        return True, arrays
+
+    @functools.cached_property
+    def _dense_pieces(self) -> list[int]:
+        """Where the dense leaves with rows stand among one replica's flattened tensors."""
+        positions, position = [], 0
+        for spec in self._specs:
+            if isinstance(spec, tf.TensorSpec) and batches.has_rows(spec):
+                positions.append(position)
+            position += len(tf.nest.flatten(spec, expand_composites=True))
+        return positions

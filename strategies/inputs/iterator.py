@@ -1,0 +1,131 @@
+"""An iterator over a distributed dataset."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from strategies.inputs.feeds import Feed
+from tfdist_values import _tf
+
+
+class DistributedIterator(
+    tf.distribute.DistributedIterator, _tf.composite_tensor.CompositeTensor, _tf.trackable.Trackable
+):
+    """Taking an element is a collective: every worker takes each one."""
+
+    def __init__(
+        self, feed: Feed, iterators: Sequence[Any], serial: tf.Tensor, owner: Any = None
+    ) -> None:
+        self._feed, self._iterators, self._serial = feed, tuple(iterators), serial
+        self._owner = owner  # Keeps alive what `serial` refers to.
+        for position, iterator in enumerate(self._iterators):
+            self._track_trackable(iterator, f"iterator_{position}")
+
+    @property
+    def element_spec(self) -> Any:
+        return self._feed.element_spec
+
+    @property
+    def _type_spec(self) -> "DistributedIteratorSpec":
+        return DistributedIteratorSpec(self._feed, [it._type_spec for it in self._iterators])
+
+    def __iter__(self) -> "DistributedIterator":
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return self.get_next()
+        except tf.errors.OutOfRangeError:
+            raise StopIteration from None
+
+    def next(self) -> Any:
+        return self.__next__()
+
+    def get_next(self, name: str | None = None) -> Any:
+        has_value, shares = self._read()
+        if tf.executing_eagerly():
+            if not has_value:
+                raise tf.errors.OutOfRangeError(None, None, "End of sequence")
+            return self._feed.element(shares)
+        # Only an iterator can raise OutOfRangeError in a graph.
+        checked = tf.cond(
+            has_value,
+            lambda: tf.constant(0, tf.int64),
+            lambda: iter(tf.data.Dataset.range(0)).get_next(),
+        )
+        with tf.control_dependencies([checked]):
+            shares = tf.nest.map_structure(tf.identity, shares, expand_composites=True)
+        return self._feed.element(shares)
+
+    def get_next_as_optional(self) -> tf.experimental.Optional:
+        has_value, shares = self._read()
+        if tf.executing_eagerly():
+            return _Fetched(has_value, self._feed.element(shares), self.element_spec)
+        return _as_optional(has_value, self._feed.element(shares), self.element_spec)
+
+    def _read(self) -> tuple[tf.Tensor, Any]:
+        return self._feed.read(self._iterators, self._serial)
+
+
+def _as_optional(has_value: tf.Tensor, value: Any, spec: Any) -> tf.experimental.Optional:
+    tensors = _tf.structure.to_tensor_list(spec, value)
+    variant = tf.cond(
+        has_value,
+        lambda: tf.raw_ops.OptionalFromValue(components=tensors),
+        lambda: tf.raw_ops.OptionalNone(),
+    )
+    return _tf.optional_ops._OptionalImpl(variant, spec)
+
+
+class _Fetched(_tf.optional_ops._OptionalImpl):
+    """An eager Optional that is only packed if it has to be. Keras unpacks one at every step."""
+
+    def __init__(self, has_value: tf.Tensor, value: Any, spec: Any) -> None:
+        self._has_value, self._value, self._element_spec = has_value, value, spec
+
+    @functools.cached_property
+    def _variant_tensor(self) -> tf.Tensor:
+        with tf.init_scope():
+            return _as_optional(self._has_value, self._value, self._element_spec)._variant_tensor
+
+    def has_value(self, name: str | None = None) -> tf.Tensor:
+        return self._has_value
+
+    def get_value(self, name: str | None = None) -> Any:
+        return self._value if self._has_value.numpy() else super().get_value(name)
+
+
+class DistributedIteratorSpec(tf.TypeSpec):
+    value_type = DistributedIterator
+
+    def __init__(self, feed: Feed, iterator_specs: Sequence[tf.TypeSpec]) -> None:
+        self._feed, self._iterator_specs = feed, tuple(iterator_specs)
+
+    def _serialize(self) -> tuple[Any, ...]:
+        return (self._feed, self._iterator_specs)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, DistributedIteratorSpec) and other._serialize() == self._serialize()
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._feed)
+
+    def is_subtype_of(self, other: Any) -> bool:
+        return self == other
+
+    def most_specific_common_supertype(self, others: Sequence[Any]) -> Any:
+        return self if all(self == other for other in others) else None
+
+    @property
+    def _component_specs(self) -> tuple[Any, ...]:
+        return (self._iterator_specs, tf.TensorSpec([], tf.int64))
+
+    def _to_components(self, value: DistributedIterator) -> tuple[Any, ...]:
+        return (value._iterators, value._serial)
+
+    def _from_components(self, components: tuple[Any, ...]) -> DistributedIterator:
+        return DistributedIterator(self._feed, *components)

@@ -1,0 +1,141 @@
+"""The structure of a batch, and how its leaves are cut, emptied and compared."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfdist_values import _tf
+
+_SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
+
+
+class Layout:
+    """Pipelines carry a flat tuple of leaves. This puts the nest and its Nones back."""
+
+    def __init__(self, element_spec: Any) -> None:
+        self.structure = element_spec
+        self._present = [not _is_none(spec) for spec in tf.nest.flatten(element_spec)]
+        self.specs = self.leaves(element_spec)
+        for spec in self.specs:
+            if not isinstance(spec, _SPECS):
+                raise TypeError(
+                    "A distributed batch may hold dense, ragged and sparse tensors and None, but "
+                    f"this one holds {spec}. Map it to those first."
+                )
+
+    def leaves(self, element: Any) -> tuple[Any, ...]:
+        flat = tf.nest.flatten(element)
+        return tuple(leaf for leaf, present in zip(flat, self._present, strict=True) if present)
+
+    def nest(self, leaves: Sequence[Any]) -> Any:
+        remaining = iter(leaves)
+        flat = [next(remaining) if present else None for present in self._present]
+        return tf.nest.pack_sequence_as(self.structure, flat)
+
+    def flatten(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        return dataset.map(lambda *element: self.leaves(element))
+
+    def require_rows(self) -> None:
+        if not any(map(has_rows, self.specs)):
+            raise ValueError(
+                f"The elements {self.structure} have no batch axis to share out. Call "
+                "dataset.batch(global_batch_size) first."
+            )
+
+
+def _is_none(spec: Any) -> bool:
+    # Keras stands an empty Optional in for None in what a generator yields.
+    is_placeholder = isinstance(spec, tf.OptionalSpec) and spec._element_spec is None
+    return spec is None or is_placeholder or isinstance(spec, _tf.structure.NoneTensorSpec)
+
+
+def has_rows(leaf: Any) -> bool:
+    return leaf.shape.rank != 0
+
+
+def count_rows(leaf: Any) -> Any:
+    """Returns a Python int where the count is known while tracing."""
+    if leaf.shape.rank and leaf.shape[0] is not None:
+        return leaf.shape[0]
+    if isinstance(leaf, tf.RaggedTensor):
+        return leaf.nrows(tf.int64)
+    return tf.shape(leaf, out_type=tf.int64)[0]
+
+
+def with_rows(spec: Any, rows: int | None) -> Any:
+    if not spec.shape.rank:
+        return spec
+    shape = [rows, *spec.shape[1:]]
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+    return type(spec)(shape, spec.dtype)
+
+
+def share_start(rows: Any, replica: Any, replicas: int) -> Any:
+    """Where a replica's share starts. The first replicas take one row more, if need be."""
+    both_known = isinstance(rows, int) and isinstance(replica, int)
+    return replica * (rows // replicas) + (min if both_known else _minimum)(
+        replica, rows % replicas
+    )
+
+
+def _minimum(a: Any, b: Any) -> tf.Tensor:
+    return tf.minimum(tf.cast(a, tf.int64), tf.cast(b, tf.int64))
+
+
+def share(leaf: Any, replica: Any, replicas: int, rotation: int = 0) -> Any:
+    """Returns a replica's rows. With a `rotation`, sizes are those of replicas that much later."""
+    if not has_rows(leaf):
+        return leaf
+    rows = count_rows(leaf)
+
+    def start(index: Any) -> Any:
+        if not rotation:
+            return share_start(rows, index, replicas)
+        laps, rest = (index + rotation) // replicas, (index + rotation) % replicas
+        return (
+            laps * rows + share_start(rows, rest, replicas) - share_start(rows, rotation, replicas)
+        )
+
+    begin, end = start(replica), start(replica + 1)
+    if not isinstance(leaf, tf.SparseTensor):
+        return leaf[begin:end]
+    others = leaf.dense_shape[1:]
+    part = tf.sparse.slice(
+        leaf, tf.concat([[begin], 0 * others], 0), tf.concat([[end - begin], others], 0)
+    )
+    if leaf.shape.rank:
+        part.set_shape([end - begin if isinstance(end, int) else None, *leaf.shape[1:]])
+    return part
+
+
+def filler(spec: Any) -> Any:
+    """Returns a value of `spec` with as few elements as it allows."""
+    shape = [n or 0 for n in spec.shape] if spec.shape.rank is not None else [0]
+    if isinstance(spec, tf.SparseTensorSpec):
+        return tf.SparseTensor(
+            tf.zeros([0, len(shape)], tf.int64), tf.zeros([0], spec.dtype), shape
+        )
+    if isinstance(spec, tf.TensorSpec) or not spec.ragged_rank:
+        return tf.zeros(shape, spec.dtype)
+    counts = [shape[0]]
+    for width in shape[1 : spec.ragged_rank + 1]:
+        counts.append(counts[-1] * width)
+    value = tf.zeros([counts[-1], *shape[spec.ragged_rank + 1 :]], spec.dtype)
+    for level in reversed(range(spec.ragged_rank)):
+        rows, width = (
+            tf.constant(n, spec.row_splits_dtype) for n in (counts[level], shape[level + 1])
+        )
+        if spec.shape[level + 1] is None:
+            value = tf.RaggedTensor.from_row_lengths(value, tf.zeros([rows], rows.dtype))
+        else:
+            value = tf.RaggedTensor.from_uniform_row_length(value, width, rows)
+    return value
+
+
+def fingerprint(leaves: Any) -> tf.Tensor:
+    """Returns an int64 that stands for the contents."""
+    pieces = tf.nest.flatten(leaves, expand_composites=True)
+    marks = [tf.fingerprint(tf.reshape(piece, [1, tf.size(piece)])) for piece in pieces]
+    return tf.bitcast(tf.fingerprint(tf.concat(marks, 1))[0], tf.int64)

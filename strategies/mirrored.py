@@ -1,0 +1,20 @@
+"""Training on several devices of one machine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from strategies.base import SynchronousStrategy
+from strategies.cluster.timeout import resolve_timeout
+from strategies.cross_device.workers import Workers
+
+
+class MirroredStrategy(SynchronousStrategy):
+    """Keeps a copy of every variable on each device, and gives the result of one device.
+
+    Args:
+        devices: Names such as `["GPU:0", "GPU:1"]`. By default every GPU, or else one CPU.
+        cross_device_ops: How to sum. By default NCCL between GPUs, and else on one device.
+    """
+
+    def __init__(self, devices: Sequence[Any] | None = None, cross_device_ops: Any = None) -> None:
+        super().__init__(Workers(None, resolve_timeout()), devices, cross_device_ops)

@@ -1,0 +1,72 @@
+"""Training on several processes, each with one device or more."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from strategies.base import SynchronousStrategy
+from strategies.cluster import join
+from strategies.cluster.discovery import discover
+from strategies.cluster.membership import Membership
+from strategies.cluster.timeout import resolve_timeout
+from strategies.cross_device.compression import find_compression
+from strategies.cross_device.workers import Workers
+from strategies.devices import is_gpu
+
+
+class MultiWorkerMirroredStrategy(SynchronousStrategy):
+    """Keeps a copy of every variable on each device of each worker.
+
+    Every worker runs the same program. With no cluster, this process is the only worker.
+
+    Args:
+        cluster_resolver: Who the workers are. By default TF_CONFIG, mpiexec or Slurm says.
+        communication_options: A `tf.distribute.experimental.CommunicationOptions`.
+        devices: This worker's devices. By default every visible GPU, or else one CPU.
+        transport: "mpi" or "collective". By default MPI under mpiexec, else the latter.
+        timeout: The seconds to wait for another worker. By default the options'
+            `timeout_seconds`, else TFDIST_TIMEOUT, else 600.
+        compression: "fp16" or "bf16", to halve the gradients that CPU workers exchange.
+    """
+
+    def __init__(
+        self,
+        cluster_resolver: Any = None,
+        communication_options: Any = None,
+        *,
+        devices: Sequence[Any] | None = None,
+        transport: str | None = None,
+        timeout: float | None = None,
+        compression: str | None = None,
+    ) -> None:
+        seconds = resolve_timeout(timeout, getattr(communication_options, "timeout_seconds", None))
+        compress = find_compression(compression)
+        membership = discover(cluster_resolver, transport)
+        workers = Workers(join.join(membership, seconds), seconds, compress)
+        if membership.transport == "mpi" and workers.size > 1:
+            chosen = tf.config.get_visible_devices("GPU") if devices is None else devices
+            on_gpus = bool(chosen) and all(map(is_gpu, chosen))
+            if all(workers.gather_bytes("start-up", b"GPU" if on_gpus else b"")):
+                join.start_server(membership, seconds)  # NCCL's ranks meet through it.
+        resolver = cluster_resolver or _resolver(membership, workers)
+        super().__init__(workers, devices, None, communication_options, resolver)
+
+    def __repr__(self) -> str:
+        link = self._workers.link
+        return (
+            f"<MultiWorkerMirroredStrategy: worker {self.worker_index} of {self.num_workers}, "
+            f"{self.num_replicas_in_sync} replicas, transport {link.wire.name if link else 'local'}>"
+        )
+
+
+def _resolver(membership: Membership, workers: Workers) -> Any:
+    """Programs written for tf.distribute ask this who they are."""
+    task_type, task_id = membership.task_type, membership.task_id
+    jobs = {job: list(addresses) for job, addresses in membership.jobs.items()}
+    if task_type is None and workers.size > 1:
+        task_type, task_id = "worker", workers.index
+        jobs = {"worker": [f"rank-{rank}:0" for rank in range(workers.size)]}
+    return tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(jobs), task_type=task_type, task_id=task_id if task_type else None
+    )

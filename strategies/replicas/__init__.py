@@ -1,0 +1,1 @@
+"""Running a function on each replica."""

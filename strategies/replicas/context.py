@@ -1,0 +1,177 @@
+"""What a function sees of the other replicas while it runs on one."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from strategies.cross_device import parcel as parcels
+from strategies.cross_device.parcel import Parcel
+from strategies.replicas import gradients
+from strategies.replicas.turns import Meeting
+from tfdist_values import _tf, regroup, select_replica
+
+if TYPE_CHECKING:
+    from strategies.replicas.run import Run
+
+
+class ReplicaContext(tf.distribute.ReplicaContext):
+    """Collectives go into the replica's own graph. Only eager ones and merge calls use threads.
+
+    Attributes:
+        index: The replica's position on this worker.
+        global_index: Its position among all replicas.
+        modes: Named state that changes what is traced. See `in_mode`.
+        at_finish: Named work to do once the user's function has returned.
+    """
+
+    def __init__(self, run: "Run", index: int) -> None:
+        self._run, self._collectives = run, run.collectives
+        self.index, self.global_index = index, run.collectives.first_replica + index
+        self.device = run.collectives.devices[index]
+        self.modes: dict[str, Any] = {}
+        self.at_finish: dict[str, Callable[[], None]] = {}
+        super().__init__(run.strategy, self.global_index)
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return (self.device,)
+
+    def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
+        """Reduces a nest over all replicas. SUM and MEAN of dense tensors are differentiable."""
+        op = parcels.reduce_op_name(reduce_op)
+        inputs = self._as_tensors(value)
+        outputs = self.reduce(op, inputs, "all_reduce", options)
+
+        def backward(_: list[int], upstream: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+            if op not in ("SUM", "MEAN"):
+                raise TypeError(f"all_reduce {op} has no gradient. Use tf.stop_gradient on it.")
+            return self._for_gradient().all_reduce(op, upstream, options)
+
+        return tf.nest.pack_sequence_as(value, gradients.attach(inputs, outputs, backward))
+
+    def all_gather(self, value: Any, axis: int, options: Any = None) -> Any:
+        """Joins a nest along `axis` in replica order. The lengths along it may differ."""
+        inputs = self._as_tensors(value)
+        parcel = parcels.gathering(inputs, axis)
+        dense = [i for i, tensor in enumerate(inputs) if gradients.is_differentiable(tensor)]
+        for position in dense:
+            parcel.add(tf.identity, (tf.shape(inputs[position])[axis][None], parcels.CONCAT))
+        results = self.exchange(parcel, options)
+        outputs, lengths = results[: len(inputs)], results[len(inputs) :]
+
+        def backward(_: list[int], upstream: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+            totals = self._for_gradient().all_reduce("SUM", upstream, options)
+            return [
+                gradients.own_slice(total, by_replica, self.global_index, axis)
+                for total, by_replica in zip(totals, lengths, strict=True)
+            ]
+
+        return tf.nest.pack_sequence_as(value, gradients.attach(inputs, outputs, backward))
+
+    def reduce(self, op: str, values: Sequence[Any], name: str, options: Any = None) -> list[Any]:
+        """An all-reduce with no gradient, which messages and the profiler call `name`."""
+        return self.exchange(
+            parcels.reduction(op, values, self.num_replicas_in_sync, name), options
+        )
+
+    def sum_gradients(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        summed = list(grads)
+        # Eagerly the backward pass is over, so buckets would only add meetings.
+        limit = 1 << 62 if tf.executing_eagerly() else self._collectives.bytes_per_pack
+        for bucket in gradients.buckets(grads, variables, limit):
+            members = [grads[position] for position in bucket]
+            parcel = parcels.reduction(
+                "SUM", members, self.num_replicas_in_sync, "gradient all_reduce"
+            )
+            parcel.is_gradient = True
+            for position, total in zip(bucket, self.exchange(parcel), strict=True):
+                summed[position] = total
+        return summed
+
+    def exchange(self, parcel: Parcel, options: Any = None) -> list[Any]:
+        collectives = self._collectives
+        with _tf.record.stop_recording():
+            if not tf.executing_eagerly():
+                return parcel.open(collectives.in_replica(self.index, parcel, options))
+            if not self.is_top_level() and self.num_replicas_in_sync > 1:
+                raise RuntimeError(
+                    f"{parcel.name} was called in tf.init_scope() while a step is traced, where "
+                    "the other replicas cannot join it. Move it out of that scope."
+                )
+
+            def resolve(all_parcels: list[Parcel]) -> Sequence[Any]:
+                with _tf.record.stop_recording():
+                    return collectives.across_replicas(all_parcels, options)
+
+            combined = self._run.meet(self.index, Meeting(parcel.name, parcel, resolve))
+            if len(collectives.devices) > 1 or "CPU" not in self.device:
+                combined = [t if t.device == self.device else tf.identity(t) for t in combined]
+            return parcel.open(combined)
+
+    def _merge_call(self, merge_fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not self.is_top_level():
+            raise RuntimeError(
+                "merge_call was called inside tf.cond, tf.while_loop or a nested tf.function, "
+                "where the replicas cannot pause for each other. Move it to the top level of the "
+                "step, or use the replica context's all_reduce or all_gather, which work anywhere."
+            )
+
+        def resolve(payloads: list[Any]) -> Sequence[Any]:
+            merged_args, merged_kwargs = regroup(payloads)
+            merge = super(ReplicaContext, self)._merge_call
+            result = merge(merge_fn, merged_args, merged_kwargs)
+            return [select_replica(replica, result) for replica in range(len(payloads))]
+
+        return self._run.meet(self.index, Meeting("merge_call", (args, kwargs), resolve))
+
+    def is_top_level(self) -> bool:
+        return self._run.is_top_level()
+
+    def is_setting_up(self) -> bool:
+        """Whether this is one-time eager work, such as a layer's build, in a traced step."""
+        return tf.executing_eagerly() and not self.is_top_level()
+
+    def out_of_turn(self) -> contextlib.AbstractContextManager[None]:
+        return self._run.away(self.index)
+
+    @contextlib.contextmanager
+    def in_mode(self, name: str, state: Any = True) -> Iterator[None]:
+        """Sets `modes[name]`. A `tf.function` called meanwhile gets a trace for that mode."""
+        previous = dict(self.modes)
+        self.modes[name] = state
+        try:
+            yield
+        finally:
+            self.modes = previous
+
+    def trace_key(self) -> tuple[Hashable, ...]:
+        return (self.strategy.extended._serial, self.index, frozenset(self.modes))
+
+    def finish(self) -> None:
+        for work in self.at_finish.values():
+            work()
+
+    def _as_tensors(self, value: Any) -> list[Any]:
+        composite = (tf.IndexedSlices, tf.RaggedTensor, tf.SparseTensor)
+        return [
+            leaf if leaf is None or isinstance(leaf, composite) else tf.convert_to_tensor(leaf)
+            for leaf in tf.nest.flatten(select_replica(self.index, value))
+        ]
+
+    def _for_gradient(self) -> "ReplicaContext":
+        """A cached function's gradient may be asked for in a later run than its trace."""
+        context = current_replica()
+        if context is None or context.trace_key()[:2] != self.trace_key()[:2]:
+            raise RuntimeError(
+                "The gradient of all_reduce or all_gather needs every replica, so it can only be "
+                "taken inside strategy.run. Move the GradientTape into the step."
+            )
+        return context
+
+
+def current_replica() -> ReplicaContext | None:
+    """The replica in progress, if it is one of ours."""
+    context = tf.distribute.get_replica_context()
+    return context if isinstance(context, ReplicaContext) else None

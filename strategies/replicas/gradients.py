@@ -1,0 +1,74 @@
+"""The gradients of the collectives, and the exchange of an optimizer's gradients."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+
+def is_differentiable(value: Any) -> bool:
+    return isinstance(value, tf.Tensor) and (value.dtype.is_floating or value.dtype.is_complex)
+
+
+def attach(
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    backward: Callable[[list[int], list[tf.Tensor]], Sequence[tf.Tensor]],
+) -> list[Any]:
+    """Makes each dense floating-point output depend on its input through `backward` alone.
+
+    `backward` is given those outputs' positions and gradients.
+    """
+    positions = [i for i, value in enumerate(inputs) if is_differentiable(value)]
+    if not positions:
+        return list(outputs)
+    count = len(positions)
+
+    @tf.custom_gradient
+    def collective(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[Any]]]:
+        results = [tf.identity(tensor) for tensor in tensors[count:]]
+
+        def gradient(*upstream: Any) -> list[Any]:
+            dense = [
+                tf.zeros_like(result) if grad is None else tf.convert_to_tensor(grad)
+                for grad, result in zip(upstream, results, strict=True)
+            ]
+            return [*backward(positions, dense), *[None] * count]
+
+        return results, gradient
+
+    results = list(outputs)
+    attached = collective(*(inputs[i] for i in positions), *(outputs[i] for i in positions))
+    for position, result in zip(positions, attached, strict=True):
+        results[position] = result
+    return results
+
+
+def own_slice(whole: tf.Tensor, lengths: tf.Tensor, replica: int, axis: int) -> tf.Tensor:
+    """The part of a gathered tensor that came from `replica`."""
+    start = tf.reduce_sum(lengths[:replica])
+    return tf.gather(whole, tf.range(start, start + lengths[replica]), axis=axis)
+
+
+def buckets(gradients: Sequence[Any], variables: Sequence[Any], limit: int) -> list[list[int]]:
+    """Groups positions, last layer first, so that a bucket can leave while the rest is computed.
+
+    Sizes come from the variables, whose shapes every replica knows alike.
+    """
+    groups: list[list[int]] = [[]]
+    filled = 0
+    for position in reversed(range(len(gradients))):
+        gradient = gradients[position]
+        if gradient is None:
+            continue
+        size = 0
+        if not isinstance(gradient, tf.IndexedSlices):
+            shape = tf.TensorShape(variables[position].shape)
+            size = math.prod(n or 1 for n in (shape if shape.rank else ())) * gradient.dtype.size
+        if filled >= limit:
+            groups.append([])
+            filled = 0
+        groups[-1].append(position)
+        filled += size
+    return [group for group in groups if group]

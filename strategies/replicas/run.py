@@ -1,0 +1,120 @@
+"""One call of a function on each local replica."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from strategies import tracing
+from strategies.cross_device.collectives import Collectives
+from strategies.replicas.context import ReplicaContext
+from strategies.replicas.ordering import Segment
+from strategies.replicas.thread_state import ThreadState
+from strategies.replicas.turns import Meeting, Turns
+from tfdist_values import select_replica
+
+
+class Run:
+    def __init__(self, strategy: tf.distribute.Strategy, collectives: Collectives) -> None:
+        self.strategy, self.collectives = strategy, collectives
+        self.eager = tf.executing_eagerly()
+        self._graph = tf.compat.v1.get_default_graph()
+        self._turns: Turns | None = None
+        self._segment: Segment | None = None
+        self._variables: dict[tuple, list[Any]] = {}
+
+    def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
+        count = len(self.collectives.devices)
+
+        def call(replica: int) -> Any:
+            context = ReplicaContext(self, replica)
+            with context, tf.device(context.device):
+                result = function(*select_replica(replica, args), **select_replica(replica, kwargs))
+                context.finish()
+                return result
+
+        if count == 1:
+            return [call(0)]
+        state = ThreadState()
+
+        def call_on_thread(replica: int) -> Any:
+            with state.entered(), tf.variable_creator_scope(self._sharing_creator()):
+                with tf.name_scope(f"replica_{replica}") if replica else contextlib.nullcontext():
+                    return call(replica)
+
+        self._turns = Turns(count, self.collectives.first_replica, self._note_turn, self._interrupt)
+        if self.eager:
+            return self._turns.run(call_on_thread)
+        tracing.leave_xla()
+        tracing.require()
+        self._segment = Segment(self._graph)
+        results = self._turns.run(call_on_thread)
+        self._close_segment()
+        return results
+
+    def is_top_level(self) -> bool:
+        """Whether the replica is outside any control flow or function of its own."""
+        graph = tf.compat.v1.get_default_graph()
+        if self.eager:
+            return tf.executing_eagerly() and (graph is self._graph or not graph.building_function)
+        return graph is self._graph and not tf.executing_eagerly()
+
+    def meet(self, replica: int, meeting: Meeting) -> Any:
+        if self._turns is None:
+            return meeting.resolve([meeting.payload])[0]
+        if self.eager:
+            return self._turns.meet(replica, meeting)
+
+        def between_segments(payloads: list[Any]) -> Sequence[Any]:
+            self._close_segment()
+            results = meeting.resolve(payloads)
+            self._segment = Segment(self._graph)
+            return results
+
+        return self._turns.meet(replica, Meeting(meeting.name, meeting.payload, between_segments))
+
+    @contextlib.contextmanager
+    def away(self, replica: int) -> Iterator[None]:
+        if self._turns is None or not self.eager or not self.is_top_level():
+            yield
+        else:
+            with self._turns.away(replica):
+                yield
+
+    def _note_turn(self, replica: int) -> None:
+        if self._segment is not None:
+            self._segment.switch_to(replica)
+
+    def _interrupt(self) -> None:
+        cause = tf.errors.CancelledError(None, None, "Another replica has failed.")
+        self.collectives.mailroom.interrupt(cause)
+
+    def _close_segment(self) -> None:
+        assert self._segment is not None
+        if tracing.has_guard(self.collectives.mailroom):
+            self._segment.close()
+
+    def _sharing_creator(self) -> Callable[..., Any]:
+        """A variable that every replica creates at the same place in the code is created once."""
+        counts: dict[tuple, int] = {}
+
+        def creator(next_creator: Callable[..., Any], **kwargs: Any) -> Any:
+            place = tuple(_call_stack())
+            position = counts[place] = counts.get(place, -1) + 1
+            made = self._variables.setdefault(place, [])
+            if position == len(made):
+                made.append(next_creator(**kwargs))
+            return made[position]
+
+        return creator
+
+
+def _call_stack() -> Iterator[tuple[str, int]]:
+    """The user's part of it: TensorFlow takes other paths the second time through."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if not frame.f_globals.get("__name__", "").startswith("tensorflow."):
+            yield frame.f_code.co_name, frame.f_lineno
+        frame = frame.f_back

@@ -1,0 +1,67 @@
+"""Carries the caller's thread-local state over to a replica's thread."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+
+import tensorflow as tf
+
+from tfdist_values import _tf
+
+# Called on the caller's thread. What it returns is called on each replica's.
+carriers: list[Callable[[], Callable[[], None]]] = []
+
+_SUMMARY_FIELDS = ("step", "writer", "is_recording", "is_recording_distribution_strategy")
+
+
+class ThreadState:
+    def __init__(self) -> None:
+        context = _tf.context.context()
+        self._eager = tf.executing_eagerly()
+        self._graph = graph = tf.compat.v1.get_default_graph()
+        if not self._eager:
+            graph.switch_to_thread_local()
+        self._creators = list(graph._variable_creator_stack)
+        self._dependencies = list(graph._control_dependencies_stack)
+        self._name_scope = tf.get_current_name_scope()
+        summary = _tf.summary_ops_v2._summary_state
+        self._summary = {field: getattr(summary, field) for field in _SUMMARY_FIELDS}
+        self._op_callbacks = context.op_callbacks
+        self._device_policy = context.device_policy
+        self._filters_tracebacks = tf.debugging.is_traceback_filtering_enabled()
+        self._tapes = _recording_tapes()
+        self._restorers = [carrier() for carrier in carriers]
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """For a new thread, which ends afterwards and so needs little undoing."""
+        for field, value in self._summary.items():
+            setattr(_tf.summary_ops_v2._summary_state, field, value)
+        for callback in self._op_callbacks:
+            _tf.context.context().add_op_callback(callback)
+        if not self._filters_tracebacks:
+            tf.debugging.disable_traceback_filtering()
+        for restore in self._restorers:
+            restore()
+        with contextlib.ExitStack() as stack:
+            if not self._eager:
+                # A FuncGraph's own `as_default` swaps state that the threads share.
+                stack.enter_context(tf.Graph.as_default(self._graph))
+                self._graph._control_dependencies_stack = list(self._dependencies)
+            tf.compat.v1.get_default_graph()._variable_creator_stack = list(self._creators)
+            stack.enter_context(_tf.context.device_policy(self._device_policy))
+            if self._name_scope:
+                stack.enter_context(tf.name_scope(f"{self._name_scope}/"))
+            for tape in self._tapes:
+                _tf.tape.push_tape(tape)
+                stack.callback(_tf.tape.pop_tape, tape)
+            yield
+
+
+def _recording_tapes() -> list[object]:
+    """TensorFlow cannot list a thread's tapes, so in the rare case that it has any, look."""
+    if not _tf.record.could_possibly_record():
+        return []
+    kinds = (tf.GradientTape, *tf.GradientTape.__subclasses__())
+    tapes = [o for o in gc.get_referrers(*kinds) if type(o) in kinds]
+    return [tape._tape for tape in tapes if getattr(tape, "_recording", False)]

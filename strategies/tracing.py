@@ -1,0 +1,128 @@
+"""The two things that a `tf.function` must know about replicas, and TensorFlow has no hook for.
+
+A trace belongs to one replica of one strategy, and a function that holds collectives has to be
+called with care. Functions that never meet our strategies behave as ever.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from strategies.cluster.report import logger
+from tfdist_values import _tf
+
+_GUARDS = "_tfdist_guards"
+_UNCOMPILED = "_tfdist_uncompiled"
+
+
+class Guard(Protocol):
+    def guarding(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds each execution of a function that this object has put operations in."""
+
+
+# Called before any function executes, with or without collectives.
+before_execution: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def require(guards: Iterable[Guard] = ()) -> None:
+    """Marks the functions being traced: they run under `guards`, and never under XLA."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None and graph.building_function:
+        setattr(graph, _GUARDS, getattr(graph, _GUARDS, {}) | dict.fromkeys(guards))
+        graph = getattr(graph, "outer_graph", None)
+
+
+def has_guard(guard: Guard) -> bool:
+    return guard in getattr(tf.compat.v1.get_default_graph(), _GUARDS, ())
+
+
+def leave_xla() -> None:
+    """Traces the rest of the enclosing functions as ordinary ones, which may span devices."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None and graph.building_function:
+        if _tf.control_flow_util.GetContainingXLAContext(graph._get_control_flow_context()):
+            graph._set_control_flow_context(None)
+        graph = getattr(graph, "outer_graph", None)
+
+
+def plain_variable(value: Any, device: str, name: str) -> tf.Variable:
+    """Returns a variable for the library's own use, unseen by any scope or function."""
+    with tf.init_scope(), tf.device(device):
+        return _tf.resource_variable_ops.ResourceVariable(value, trainable=False, name=name)
+
+
+@functools.cache
+def install() -> None:
+    """Takes effect when the first strategy is made."""
+    # Autograph would otherwise rewrite this library as if it were the user's step.
+    config = _tf.autograph_config
+    rules = [config.DoNotConvert(package) for package in ("strategies", "tfdist_values")]
+    config.CONVERSION_RULES = (*rules, *config.CONVERSION_RULES)
+    contexts, concrete = _tf.function_context, _tf.concrete_function.ConcreteFunction
+    contexts.make_function_context = _keyed_by_replica(contexts.make_function_context)
+    concrete._call_flat = _guarded(concrete._call_flat)
+
+
+def _keyed_by_replica(make_context: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(make_context)
+    def make_function_context(*args: Any, **kwargs: Any) -> Any:
+        key = make_context(*args, **kwargs)
+        replica = getattr(tf.distribute.get_replica_context(), "trace_key", None)
+        return key if replica is None else key._replace(context=(key.context, replica()))
+
+    return make_function_context
+
+
+def _guarded(call: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(call)
+    def _call_flat(function: Any, *args: Any, **kwargs: Any) -> Any:
+        guards = getattr(function.graph, _GUARDS, None)
+        eager = tf.executing_eagerly()
+        if eager:
+            for pending in list(before_execution):
+                pending.settle()
+        if guards is None:
+            return call(function, *args, **kwargs)
+        function = _without_xla(function)
+        if not eager:
+            leave_xla()
+            require(guards)
+            return call(function, *args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            for guard in guards:
+                stack.enter_context(guard.guarding())
+            replica = tf.distribute.get_replica_context()
+            if hasattr(replica, "out_of_turn"):
+                stack.enter_context(replica.out_of_turn())
+            return call(function, *args, **kwargs)
+
+    return _call_flat
+
+
+def _without_xla(function: Any) -> Any:
+    compile_flag = function._attrs.get("_XlaMustCompile")
+    if compile_flag is None or not compile_flag.b:
+        return function
+    if not hasattr(function, _UNCOMPILED):
+        _warn_uncompiled(function.graph.name)
+        attributes = {
+            name: value
+            for name, value in function._attrs.items()
+            if name not in ("_XlaMustCompile", "_noinline")
+        }
+        twin = type(function).from_func_graph(function.graph, function.function_type, attributes)
+        setattr(function, _UNCOMPILED, twin)
+    return getattr(function, _UNCOMPILED)
+
+
+@functools.cache
+def _warn_uncompiled(name: str) -> None:
+    logger.warning(
+        "%s has jit_compile=True, but XLA cannot compile the exchange between replicas in it, so "
+        "it runs uncompiled. To use XLA, compile a function that only computes the gradients.",
+        name,
+    )

@@ -1,0 +1,1 @@
+"""Creating variables in a scope, and keeping them alike on all workers."""

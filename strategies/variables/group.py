@@ -1,0 +1,98 @@
+"""How a strategy's variables reach the other replicas."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from strategies.cluster.report import logger
+from strategies.cross_device import parcel
+from strategies.cross_device.collectives import Collectives
+from strategies.replicas.context import current_replica
+
+_OPS = {"SUM": "SUM", "MEAN": "MEAN", "ONLY_FIRST_REPLICA": "FIRST"}
+
+
+class VariableGroup:
+    """Implements the values layer's `ReplicaGroup`."""
+
+    def __init__(self, collectives: Collectives) -> None:
+        self._collectives = collectives
+        self.num_replicas, self.first_replica = collectives.num_replicas, collectives.first_replica
+
+    def __deepcopy__(self, memo: dict) -> "VariableGroup":
+        return self
+
+    def combine_in_replica(self, aggregation: tf.VariableAggregation, value: Any) -> Any:
+        context = current_replica()
+        assert context is not None
+        return context.reduce(_OPS[aggregation.name], [value], "variable update")[0]
+
+    def combine(self, aggregation: tf.VariableAggregation, values: Sequence[Any]) -> tf.Tensor:
+        return self._combine([aggregation], [[value] for value in values])[0]
+
+    def writes_everywhere(self) -> bool:
+        context = current_replica()
+        return context is not None and context.is_setting_up()
+
+    def read_total(self, variable: Any) -> tf.Tensor:
+        return self.read_totals([variable])[0]
+
+    def read_totals(self, variables: Sequence[Any]) -> list[tf.Tensor]:
+        """Reads sync-on-read variables in one exchange, outside or inside a replica."""
+        aggregations = [variable.aggregation for variable in variables]
+        if (context := current_replica()) is not None:
+            return context.exchange(self._parcel(aggregations, [v.value() for v in variables]))
+        parts = [_components(variable) for variable in variables]
+        totals = self._combine(aggregations, list(zip(*parts, strict=True)))
+        if tf.executing_eagerly() and self._collectives.workers.size > 1:
+            for variable, part, total in zip(variables, parts, totals, strict=True):
+                vars(variable)["_last_total"] = (part, total)
+        return totals
+
+    def read_for_saving(self, variable: Any) -> tf.Tensor:
+        return self.read_all_for_saving([variable])[0]
+
+    def read_all_for_saving(self, variables: Sequence[Any]) -> list[tf.Tensor]:
+        """A worker may be saving alone, and must not then wait in a collective."""
+        link = self._collectives.workers.link
+        if link is None or not tf.executing_eagerly() or link.shared_work.has_company("saving"):
+            return self.read_totals(variables)
+        return [_best_known_total(variable) for variable in variables]
+
+    def _combine(
+        self, aggregations: Sequence[Any], by_replica: Sequence[Sequence[tf.Tensor]]
+    ) -> list[tf.Tensor]:
+        parcels = [self._parcel(aggregations, values) for values in by_replica]
+        return parcels[0].open(self._collectives.across_replicas(parcels)[0])
+
+    def _parcel(self, aggregations: Sequence[Any], values: Sequence[tf.Tensor]) -> parcel.Parcel:
+        result = parcel.Parcel("the read of sync-on-read variables")
+        for aggregation, value in zip(aggregations, values, strict=True):
+            parcel.add_dense(result, _OPS[aggregation.name], value, self.num_replicas)
+        return result
+
+
+def _components(variable: Any) -> list[tf.Tensor]:
+    values = []
+    for component in variable.values:
+        with tf.device(component.device):
+            values.append(component.value())
+    return values
+
+
+def _best_known_total(variable: Any) -> tf.Tensor:
+    parts = _components(variable)
+    last_parts, total = getattr(variable, "_last_total", (None, None))
+    if last_parts is not None and np.array_equal(parts, last_parts):
+        return total
+    logger.warning(
+        "The other workers are not saving, so %r is saved with only this worker's part. To save "
+        "it whole, read it on every worker first, or save on every worker.",
+        variable.name,
+    )
+    if variable.aggregation == tf.VariableAggregation.ONLY_FIRST_REPLICA:
+        return parts[0]
+    is_mean = variable.aggregation == tf.VariableAggregation.MEAN
+    return tf.add_n(parts) / len(parts) if is_mean else tf.add_n(parts)

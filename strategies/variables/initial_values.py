@@ -1,0 +1,151 @@
+"""Gives every worker the chief's initial values, many variables at a time.
+
+The chief sends what it has created at the end of a scope, before a function runs and before any
+other collective. Another worker receives at those points too, or as soon as it needs a value. A
+batch may hold variables that it has not created yet, which then wait for it.
+"""
+
+import collections
+import dataclasses
+import json
+import weakref
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from strategies import tracing
+from strategies.cluster.link import Link
+from strategies.cross_device import encoding
+from strategies.cross_device.workers import Workers
+
+_BATCH_BYTES = 16 << 20
+
+
+@dataclasses.dataclass
+class _Entry:
+    name: str
+    dtype: str
+    shape: list[int]
+    zeros: bool = False
+
+    def differs_from(self, other: "_Entry") -> bool:
+        return (self.dtype, self.shape) != (other.dtype, other.shape)
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.dtype} {tuple(self.shape)}"
+
+
+class InitialValues:
+    """One for each link, whatever the number of strategies."""
+
+    def __init__(self, workers: Workers, link: Link) -> None:
+        self._workers, self._link = workers, link
+        self._pending: collections.deque[tuple[_Entry, Any, tf.Tensor]] = collections.deque()
+        self._received: collections.deque[tuple[_Entry, np.ndarray]] = collections.deque()
+        self._busy = False
+        link.before_exchange = self._before_exchange
+        tracing.before_execution.add(self)
+
+    def add(self, variable: Any, value: tf.Tensor) -> None:
+        entry = _Entry(variable.name.removesuffix(":0"), value.dtype.name, value.shape.as_list())
+        self._pending.append((entry, variable, value))
+        if self._workers.index != 0:
+            variable._before_eager_use = self.settle
+            self._apply_received()
+
+    def settle(self) -> None:
+        if self._busy or not self._pending:
+            return
+        self._busy = True
+        try:
+            with tf.init_scope():
+                while self._pending:
+                    self._exchange()
+                    self._apply_received()
+        finally:
+            self._busy = False
+
+    def _before_exchange(self) -> None:
+        self.settle()
+        if self._received and not self._busy:
+            raise self._unlike(self._workers.index, self._received[0][0], None)
+
+    def _exchange(self) -> None:
+        is_chief = self._workers.index == 0
+        entries = [entry for entry, _, _ in self._pending]
+        arrays = [np.asarray(v._numpy(), _numpy_dtype(e)) for e, _, v in self._pending if is_chief]
+        for entry, array in zip(entries, arrays, strict=False):
+            entry.zeros = not array.dtype.hasobject and not array.ravel().view(np.uint8).any()
+        listing = json.dumps([dataclasses.astuple(entry) for entry in entries]).encode()
+        with self._workers.exchange("the creation of variables", f", from {entries[0]} on") as wire:
+            rows = encoding.gather_bytes(wire, np.frombuffer(listing, np.uint8))
+            listings = [[_Entry(*fields) for fields in json.loads(row.tobytes())] for row in rows]
+            for worker, theirs in enumerate(listings):
+                for chiefs, other in zip(listings[0], theirs, strict=False):
+                    if chiefs.differs_from(other):
+                        raise self._unlike(worker, chiefs, other)
+            values: dict[int, np.ndarray] = {}
+            for batch in _batches(listings[0]):
+                data = encoding.encode([arrays[i] for i in batch]) if is_chief else None
+                data = encoding.broadcast_bytes(wire, data, 0)
+                dtypes = [_numpy_dtype(listings[0][i]) for i in batch]
+                if not is_chief:
+                    values.update(zip(batch, encoding.decode(data, dtypes), strict=True))
+        if is_chief:
+            self._pending.clear()
+            return
+        for position, entry in enumerate(listings[0]):
+            value = np.zeros(entry.shape, _numpy_dtype(entry)) if entry.zeros else values[position]
+            self._received.append((entry, value))
+
+    def _apply_received(self) -> None:
+        while self._pending and self._received:
+            (mine, variable, _), (chiefs, array) = self._pending.popleft(), self._received.popleft()
+            variable._before_eager_use = None
+            if mine.differs_from(chiefs):
+                raise self._unlike(self._workers.index, chiefs, mine)
+            with tf.init_scope():
+                value = tf.constant(array, variable.dtype)
+                for component, share in zip(variable._values, variable._shares(value), strict=True):
+                    with tf.device(component.device):
+                        component.assign(share, read_value=False)
+
+    def _unlike(self, worker: int, chiefs: _Entry, other: _Entry | None) -> Exception:
+        self._pending.clear()
+        self._received.clear()
+        return self._link.monitor.fail(
+            "mismatch",
+            None,
+            "The workers build unlike models. The first variable that differs is\n"
+            f"  worker 0: {chiefs}\n  worker {worker}: {other or 'not created'}\n"
+            "Every worker must create the same variables in the strategy's scope, in one order.",
+        )
+
+
+_by_link: "weakref.WeakKeyDictionary[Link, InitialValues]" = weakref.WeakKeyDictionary()
+
+
+def initial_values_of(workers: Workers) -> InitialValues | None:
+    if workers.link is not None and workers.link not in _by_link:
+        _by_link[workers.link] = InitialValues(workers, workers.link)
+    return None if workers.link is None else _by_link[workers.link]
+
+
+def _numpy_dtype(entry: _Entry) -> np.dtype:
+    return np.dtype(tf.as_dtype(entry.dtype).as_numpy_dtype)
+
+
+def _batches(entries: list[_Entry]) -> list[list[int]]:
+    """Positions of the values to send, in groups that bound the extra memory."""
+    batches: list[list[int]] = []
+    filled = _BATCH_BYTES
+    for position, entry in enumerate(entries):
+        if entry.zeros:
+            continue
+        if filled >= _BATCH_BYTES:
+            batches.append([])
+            filled = 0
+        batches[-1].append(position)
+        filled += int(np.prod(entry.shape)) * _numpy_dtype(entry).itemsize
+    return batches
