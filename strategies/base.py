@@ -1,13 +1,15 @@
 """What the mirrored and multi-worker strategies have in common."""
 
 import json
+import sys
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import tensorflow as tf
 
 from strategies import devices as device_names
-from strategies import keras_support, tracing
+from strategies import keras_support, tracing, versions
 from strategies.cross_device import parcel
 from strategies.cross_device.choices import choose_algorithm
 from strategies.cross_device.collectives import Collectives
@@ -15,6 +17,8 @@ from strategies.cross_device.workers import Workers
 from strategies.extended import Extended
 from strategies.reductions import copy_to
 from tfdist_values import _tf
+
+_NOT_THE_USER = ("strategies.", "keras.", "tensorflow.python.distribute.")
 
 
 class SynchronousStrategy(tf.distribute.Strategy):
@@ -26,9 +30,11 @@ class SynchronousStrategy(tf.distribute.Strategy):
         options: Any = None,
         cluster_resolver: Any = None,
     ) -> None:
+        versions.check()
         tracing.install()
         keras_support.install()
         self._workers = workers
+        self._count_requests = 0
         local = device_names.resolve_devices(devices)
         mine = json.dumps([local, device_names.cards(local)]).encode()
         members, cards = zip(*map(json.loads, workers.gather_bytes("start-up", mine)), strict=True)
@@ -46,6 +52,18 @@ class SynchronousStrategy(tf.distribute.Strategy):
     def __deepcopy__(self, memo: dict) -> "SynchronousStrategy":
         """A strategy stands for devices and connections, which cannot be copied."""
         return self
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        """The number of replicas on all workers."""
+        return self._replica_count(asked_by=sys._getframe(1))
+
+    def _replica_count(self, asked_by: FrameType) -> int:
+        # Code that asks may scale its own loss, and Keras's step must not do so again.
+        module = asked_by.f_globals.get("__name__", "")
+        if not module.startswith(_NOT_THE_USER):
+            self._count_requests += 1
+        return self.extended._num_replicas_in_sync
 
     @property
     def worker_index(self) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from strategies import files
 from strategies.base import SynchronousStrategy
 from strategies.cluster import join
 from strategies.cluster.discovery import discover
@@ -49,6 +50,8 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
             on_gpus = bool(chosen) and all(map(is_gpu, chosen))
             if all(workers.gather_bytes("start-up", b"GPU" if on_gpus else b"")):
                 join.start_server(membership, seconds)  # NCCL's ranks meet through it.
+        if workers.size > 1:
+            files.share_checkpoints(workers)
         resolver = cluster_resolver or _resolver(membership, workers)
         super().__init__(workers, devices, None, communication_options, resolver)
 

@@ -7,7 +7,7 @@ called with care. Functions that never meet our strategies behave as ever.
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -16,6 +16,7 @@ from strategies.cluster.report import logger
 from tfdist_values import _tf
 
 _GUARDS = "_tfdist_guards"
+_REMINDERS = "_tfdist_reminders"
 _UNCOMPILED = "_tfdist_uncompiled"
 
 
@@ -28,25 +29,48 @@ class Guard(Protocol):
 before_execution: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def require(guards: Iterable[Guard] = ()) -> None:
-    """Marks the functions being traced: they run under `guards`, and never under XLA."""
+def _enclosing_graphs() -> Iterator[Any]:
     graph = tf.compat.v1.get_default_graph()
     while graph is not None and graph.building_function:
-        setattr(graph, _GUARDS, getattr(graph, _GUARDS, {}) | dict.fromkeys(guards))
+        yield graph
         graph = getattr(graph, "outer_graph", None)
+
+
+def _mark(attribute: str, members: Iterable[Any]) -> None:
+    for graph in _enclosing_graphs():
+        setattr(graph, attribute, getattr(graph, attribute, {}) | dict.fromkeys(members))
+
+
+def require(guards: Collection[Guard] = ()) -> None:
+    """Marks the functions being traced: they run under `guards`, and never under XLA.
+
+    The rest of each is traced as an ordinary function, whose control flow may span devices.
+    """
+    _mark(_GUARDS, guards)
+    for graph in _enclosing_graphs():
+        if _tf.control_flow_util.GetContainingXLAContext(graph._get_control_flow_context()):
+            graph._set_control_flow_context(None)
+
+
+def remind(callback: Callable[[], None]) -> None:
+    """Calls `callback` whenever a function that is now being traced is called in a replica."""
+    _mark(_REMINDERS, [callback])
+
+
+def function_graph() -> Any:
+    """The graph of the function being traced, outside its branches and loops."""
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph
+
+
+def in_control_flow() -> bool:
+    return not tf.executing_eagerly() and function_graph() is not tf.compat.v1.get_default_graph()
 
 
 def has_guard(guard: Guard) -> bool:
     return guard in getattr(tf.compat.v1.get_default_graph(), _GUARDS, ())
-
-
-def leave_xla() -> None:
-    """Traces the rest of the enclosing functions as ordinary ones, which may span devices."""
-    graph = tf.compat.v1.get_default_graph()
-    while graph is not None and graph.building_function:
-        if _tf.control_flow_util.GetContainingXLAContext(graph._get_control_flow_context()):
-            graph._set_control_flow_context(None)
-        graph = getattr(graph, "outer_graph", None)
 
 
 def plain_variable(value: Any, device: str, name: str) -> tf.Variable:
@@ -85,11 +109,13 @@ def _guarded(call: Callable[..., Any]) -> Callable[..., Any]:
         if eager:
             for pending in list(before_execution):
                 pending.settle()
+        for callback in getattr(function.graph, _REMINDERS, ()):
+            if hasattr(tf.distribute.get_replica_context(), "trace_key"):
+                callback()
         if guards is None:
             return call(function, *args, **kwargs)
         function = _without_xla(function)
         if not eager:
-            leave_xla()
             require(guards)
             return call(function, *args, **kwargs)
         with contextlib.ExitStack() as stack:

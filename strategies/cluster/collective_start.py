@@ -29,7 +29,7 @@ def start_server(addresses: Sequence[str], index: int, source: str, seconds: flo
         raise ValueError(
             f"{source} gives this worker the address {addresses[index]}, but that port is in "
             "use. End the process that holds it, which may be left from an earlier run or have "
-            "the same task index, or choose another port."
+            "the same task index, or choose another port (under Slurm, with TFDIST_BASE_PORT)."
         )
     if index != 0:
         _await_chief(addresses[0], seconds)

@@ -48,7 +48,6 @@ class Mailroom:
         self, replica: int, what: str, meeting: Callable[[], list[tf.Tensor]]
     ) -> list[tf.Tensor]:
         """Traces `meeting` after the replica's earlier ones, and where the watchdog can see it."""
-        tracing.leave_xla()
         tracing.require([self])
         site = self._sites.setdefault(what, len(self._sites) + 1) * _SITE
         with tf.control_dependencies([self._add_to_status(replica, site + 1)]):

@@ -100,7 +100,6 @@ class Workers:
             with tf.device(self.host):
                 return [_adopt(array, dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
         orders = [_order_of(self)] if self.link else []
-        tracing.leave_xla()
         tracing.require(orders)
         with tf.device(self.host):
             with tf.control_dependencies([order.step() for order in orders]):

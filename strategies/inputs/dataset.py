@@ -67,9 +67,9 @@ _tf.autograph_control_flow.for_loop_registry.register(DistributedDataset, _for_l
 
 
 def distribute(
-    dataset: tf.data.Dataset, collectives: Collectives, options: Any, in_order: bool = False
+    dataset: tf.data.Dataset, collectives: Collectives, options: Any
 ) -> DistributedDataset:
-    """Shares out global batches. `in_order` keeps them whole, whatever the dataset's policy."""
+    """Shares out a dataset of global batches."""
     if not isinstance(dataset, tf.data.Dataset):
         raise TypeError(f"Only a tf.data.Dataset can be distributed, not {type(dataset).__name__}.")
     if _per_replica(options):
@@ -77,7 +77,7 @@ def distribute(
     layout, pipeline = Layout(dataset.element_spec), Pipeline(dataset)
     layout.require_rows()
     several_workers, steps = collectives.workers.size > 1, _cardinality(dataset)
-    own = _own_shard(dataset, pipeline, collectives) if several_workers and not in_order else None
+    own = _own_shard(dataset, pipeline, collectives) if several_workers else None
     if own is None:
         feed: Feed = GlobalBatches(collectives, layout)
         leaves, mark = layout.flatten(dataset), None if several_workers else 0

@@ -1,2 +1,16 @@
-def install():
-    pass
+"""All that knows about Keras's internals. The hooks do nothing under any other strategy."""
+
+import functools
+
+
+@functools.cache
+def install() -> None:
+    import keras
+
+    if keras.backend.backend() != "tensorflow":
+        return
+    from strategies.keras_support import hooks, layers
+    from strategies.replicas import thread_state
+
+    hooks.install()
+    thread_state.carriers.append(layers.carry_global_state)

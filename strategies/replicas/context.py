@@ -1,6 +1,7 @@
 """What a function sees of the other replicas while it runs on one."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         index: The replica's position on this worker.
         global_index: Its position among all replicas.
         modes: Named state that changes what is traced. See `in_mode`.
+        notes: Whatever others want to keep for the length of this call.
         at_finish: Named work to do once the user's function has returned.
     """
 
@@ -31,12 +33,17 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         self.index, self.global_index = index, run.collectives.first_replica + index
         self.device = run.collectives.devices[index]
         self.modes: dict[str, Any] = {}
+        self.notes: dict[Hashable, Any] = {}
         self.at_finish: dict[str, Callable[[], None]] = {}
         super().__init__(run.strategy, self.global_index)
 
     @property
     def devices(self) -> tuple[str, ...]:
         return (self.device,)
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        return self.strategy._replica_count(asked_by=sys._getframe(1))
 
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         """Reduces a nest over all replicas. SUM and MEAN of dense tensors are differentiable."""
@@ -130,8 +137,8 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         return self._run.is_top_level()
 
     def is_setting_up(self) -> bool:
-        """Whether this is one-time eager work, such as a layer's build, in a traced step."""
-        return tf.executing_eagerly() and not self.is_top_level()
+        """Whether this is one-time eager work, such as a layer's build, that one replica does."""
+        return tf.executing_eagerly() and ("setting up" in self.modes or not self.is_top_level())
 
     def out_of_turn(self) -> contextlib.AbstractContextManager[None]:
         return self._run.away(self.index)

@@ -47,7 +47,6 @@ class Run:
         self._turns = Turns(count, self.collectives.first_replica, self._note_turn, self._interrupt)
         if self.eager:
             return self._turns.run(call_on_thread)
-        tracing.leave_xla()
         tracing.require()
         self._segment = Segment(self._graph)
         results = self._turns.run(call_on_thread)

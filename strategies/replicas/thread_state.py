@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from tfdist_values import _tf
 
-# Called on the caller's thread. What it returns is called on each replica's.
-carriers: list[Callable[[], Callable[[], None]]] = []
+# Called on the caller's thread. What it returns makes a context for each replica's.
+carriers: list[Callable[[], Callable[[], contextlib.AbstractContextManager[None]]]] = []
 
 _SUMMARY_FIELDS = ("step", "writer", "is_recording", "is_recording_distribution_strategy")
 
@@ -41,9 +41,9 @@ class ThreadState:
             _tf.context.context().add_op_callback(callback)
         if not self._filters_tracebacks:
             tf.debugging.disable_traceback_filtering()
-        for restore in self._restorers:
-            restore()
         with contextlib.ExitStack() as stack:
+            for restored in self._restorers:
+                stack.enter_context(restored())
             if not self._eager:
                 # A FuncGraph's own `as_default` swaps state that the threads share.
                 stack.enter_context(tf.Graph.as_default(self._graph))

@@ -1,0 +1,110 @@
+"""Every Keras function that is wrapped. docs/keras.md says why, and a test keeps the two alike."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+
+from strategies.keras_support import callbacks, layers, losses, metrics, optimizers, saving, trainer
+
+
+class Hook(NamedTuple):
+    """`wrapper` is called with the original function, and then with the call's arguments.
+
+    Attributes:
+        owner: A module, or a class after a colon.
+        parameters: The names with which the original's signature must start.
+    """
+
+    owner: str
+    name: str
+    parameters: str
+    wrapper: Callable[..., Any]
+
+
+_MODEL = "keras:Model"
+_LAYER = "keras.layers:Layer"
+_NORM = "keras.layers:BatchNormalization"
+_OPTIMIZER = "keras.optimizers:Optimizer"
+_SCALER = "keras.optimizers:LossScaleOptimizer"
+_BACKUP = "keras.callbacks:BackupAndRestore"
+_LOSS = "keras.src.losses.loss"
+_TRAINER = "keras.src.backend.tensorflow.trainer"
+_SAVING = "keras.src.saving.saving_lib"
+_LEGACY = "keras.src.legacy.saving.legacy_h5_format"
+
+HOOKS = (
+    Hook(_MODEL, "compile", "self optimizer", trainer.compile_in_scope),
+    Hook(_MODEL, "_maybe_symbolic_build", "self iterator data_batch", trainer.skip_early_build),
+    Hook(_MODEL, "_make_function", "self step_function", trainer.make_function),
+    Hook(_MODEL, "predict", "self x", trainer.predict),
+    Hook(_MODEL, "predict_on_batch", "self x", trainer.predict_on_batch),
+    Hook(_TRAINER, "reduce_per_replica", "values strategy reduction", trainer.collect_outputs),
+    Hook("keras.src.trainers.data_adapters", "is_tf_dataset", "x", trainer.is_dataset),
+    Hook(_LOSS, "reduce_weighted_values", "values sample_weight mask reduction", losses.reduce),
+    Hook(_LOSS, "unscale_loss_for_distribution", "value", losses.unscale),
+    Hook(_MODEL, "_aggregate_additional_loss", "self loss", losses.additional_loss),
+    Hook(_MODEL, "_compute_loss", "self x y y_pred", losses.total_loss),
+    Hook("tensorflow:GradientTape", "gradient", "self target sources", losses.gradient),
+    Hook(_MODEL, "get_metrics_result", "self", metrics.all_results),
+    Hook("keras.metrics:Mean", "update_state", "self values sample_weight", metrics.update_mean),
+    Hook(_OPTIMIZER, "apply", "self grads trainable_variables", optimizers.apply),
+    Hook(_SCALER, "apply", "self grads trainable_variables", optimizers.apply),
+    Hook(_SCALER, "check_finite", "self grads", optimizers.check_finite),
+    Hook(_OPTIMIZER, "_clip_gradients", "self grads", optimizers.clip),
+    Hook(_OPTIMIZER, "_all_reduce_sum_gradients", "self grads_and_vars", optimizers.skip_late_sum),
+    Hook(_OPTIMIZER, "add_variable_from_reference", "self reference_variable", optimizers.add_slot),
+    Hook(_NORM, "_moments", "self inputs mask", layers.moments),
+    Hook("keras.random:SeedGenerator", "next", "self", layers.next_seed),
+    Hook(_LAYER, "_maybe_build", "self", layers.build_for_all_replicas),
+    Hook(_LAYER, "add_loss", "self loss", layers.with_own_losses),
+    Hook(_LAYER, "_get_own_losses", "self", layers.with_own_losses),
+    Hook(_LAYER, "_clear_losses", "self", layers.with_own_losses),
+    Hook(_SAVING, "save_model", "model filepath", saving.save),
+    Hook(_SAVING, "save_weights_only", "model filepath", saving.save),
+    Hook(_LEGACY, "save_model_to_hdf5", "model filepath", saving.save),
+    Hook(_MODEL, "export", "self filepath", saving.export),
+    Hook(_MODEL, "fit", "self x", callbacks.with_one_writer),
+    Hook(_MODEL, "evaluate", "self x", callbacks.with_one_writer),
+    Hook(_BACKUP, "_save_model", "self", callbacks.back_up),
+    Hook(_BACKUP, "on_train_begin", "self", callbacks.restore),
+    Hook(_BACKUP, "on_train_end", "self", callbacks.delete_backup),
+)
+
+
+def install() -> None:
+    """Checks every hook before it sets any."""
+    for hook, owner in [(hook, find_owner(hook)) for hook in HOOKS]:
+        setattr(owner, hook.name, _wrapped(vars(owner)[hook.name], hook.wrapper))
+
+
+def find_owner(hook: Hook) -> Any:
+    """Returns the module or base class that defines the function, if it is as expected."""
+    module, _, class_name = hook.owner.partition(":")
+    try:
+        owner = importlib.import_module(module)
+        if class_name:
+            bases = getattr(owner, class_name).__mro__
+            owner = next(base for base in bases if hook.name in vars(base))
+        found = list(inspect.signature(getattr(owner, hook.name)).parameters)
+    except (ImportError, AttributeError, StopIteration):
+        found = []
+    expected = hook.parameters.split()
+    if found[: len(expected)] != expected:
+        raise RuntimeError(
+            f"Keras {keras.__version__} has no {class_name or module}.{hook.name}"
+            f"({', '.join(expected)}), which tfdist-values needs to give the one-device result. "
+            "Install a Keras that its README lists as tested."
+        )
+    return owner
+
+
+def _wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return hooked

@@ -1,0 +1,135 @@
+"""Sums gradients before an optimizer clips them or looks for overflow."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from strategies.extended import Extended
+from strategies.keras_support.ours import one_of_several
+from strategies.replicas.context import ReplicaContext
+from tfdist_values import _tf
+
+# After the sum, every replica makes the same update to its own copy, and writes need no exchange.
+UPDATING = "updating"
+_SUMMED = "gradients summed"
+_ACCUMULATING = "accumulating"
+
+
+def apply(
+    original: Callable[..., Any], self: Any, grads: Any, trainable_variables: Any = None
+) -> Any:
+    replica = one_of_several()
+    if replica is None or not len(grads):
+        return original(self, grads, trainable_variables)
+    if trainable_variables is not None:
+        trainable_variables = list(trainable_variables)
+    variables = self._trainable_variables if trainable_variables is None else trainable_variables
+    _prepare(replica, self, variables)
+    if len(variables) != len(grads):
+        return original(self, grads, trainable_variables)  # Which says what is wrong.
+    with contextlib.ExitStack() as stack:
+        if _SUMMED not in replica.modes:
+            grads = _exchange(replica, self, list(grads), variables)
+            if _accumulates(self):
+                used = [v for g, v in zip(grads, variables, strict=True) if _is_step(g, v)]
+                stack.enter_context(replica.in_mode(_ACCUMULATING, used))
+            else:
+                stack.enter_context(replica.in_mode(_SUMMED))
+        stack.enter_context(replica.in_mode(UPDATING))
+        stack.enter_context(_tf.distribute_lib.UpdateContext(replica.index))
+        return original(self, grads, trainable_variables)
+
+
+def _accumulates(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "inner_optimizer", optimizer).gradient_accumulation_steps)
+
+
+def _is_step(gradient: Any, variable: Any) -> bool:
+    """The "gradient" of a float8 scale is its next value instead."""
+    return gradient is not None and not getattr(variable, "overwrite_with_gradient", False)
+
+
+def _exchange(
+    replica: ReplicaContext, optimizer: Any, grads: list[Any], variables: Sequence[Any]
+) -> list[Any]:
+    pairs = list(zip(grads, variables, strict=True))
+    steps = [g if _is_step(g, v) else None for g, v in pairs]
+    scales = [None if _is_step(g, v) else g for g, v in pairs]
+    if not _accumulates(optimizer):
+        steps = replica.sum_gradients(steps, variables)
+    if any(scale is not None for scale in scales):
+        scales = replica.reduce("MAX", scales, "float8 scales")
+    return [scale if step is None else step for step, scale in zip(steps, scales, strict=True)]
+
+
+def _prepare(replica: ReplicaContext, optimizer: Any, variables: Sequence[Any]) -> None:
+    extended = replica.strategy.extended
+    for variable in (optimizer._iterations, *variables):
+        if not extended.variable_created_in_scope(variable):
+            raise ValueError(
+                f"Variable {getattr(variable, 'path', variable.name)!r} was not created in this "
+                "strategy's scope, so the replicas cannot update it together. Create the model "
+                "and the optimizer inside `with strategy.scope():`."
+            )
+    if not optimizer.built and variables:
+        with _for_all_replicas(replica), keras.name_scope(optimizer.name, caller=optimizer):
+            optimizer.build(variables)
+        optimizer.built = True
+
+
+@contextlib.contextmanager
+def _for_all_replicas(replica: ReplicaContext) -> Iterator[None]:
+    with tf.init_scope(), replica.in_mode("setting up"):
+        yield
+
+
+def clip(original: Callable[..., Any], self: Any, grads: Any) -> Any:
+    """With accumulation, Keras gets here once in k steps, just before it updates."""
+    replica = one_of_several()
+    if replica is not None and _ACCUMULATING in replica.modes and _SUMMED not in replica.modes:
+        grads = replica.sum_gradients(grads, replica.modes[_ACCUMULATING])
+    return original(self, grads)
+
+
+def check_finite(original: Callable[..., Any], self: Any, grads: Any) -> Any:
+    finite, replica = original(self, grads), one_of_several()
+    if replica is None or _ACCUMULATING not in replica.modes:
+        return finite
+    return replica.reduce("MIN", [finite], "overflow check")[0]
+
+
+def skip_late_sum(original: Callable[..., Any], self: Any, grads_and_vars: Any) -> Any:
+    replica = one_of_several()
+    already_summed = replica is not None and UPDATING in replica.modes
+    return grads_and_vars if already_summed else original(self, grads_and_vars)
+
+
+def add_slot(
+    original: Callable[..., Any], self: Any, reference_variable: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Each replica accumulates its own gradients, so an accumulator's value is their sum."""
+    strategy = self._distribution_strategy
+    if not isinstance(strategy.extended, Extended):
+        return original(self, reference_variable, *args, **kwargs)
+
+    def summed_on_read(next_creator: Callable[..., Any], **options: Any) -> Any:
+        if (options.get("name") or "").endswith("_gradient_accumulator"):
+            options["synchronization"] = tf.VariableSynchronization.ON_READ
+            options["aggregation"] = tf.VariableAggregation.SUM
+        return next_creator(**options)
+
+    with in_scope(strategy), tf.variable_creator_scope(summed_on_read):
+        return original(self, reference_variable, *args, **kwargs)
+
+
+def build_in_scope(optimizer: Any, variables: Sequence[Any]) -> None:
+    if optimizer is not None and not optimizer.built:
+        with in_scope(optimizer._distribution_strategy):
+            optimizer.build(variables)
+
+
+def in_scope(strategy: tf.distribute.Strategy) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if tf.distribute.has_strategy() else strategy.scope()

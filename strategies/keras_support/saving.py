@@ -1,0 +1,49 @@
+"""Has one worker write a model's files."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from strategies import files
+from strategies.extended import Extended
+from strategies.keras_support import metrics
+from strategies.keras_support.ours import extended_of
+
+
+def save(original: Callable[..., Any], model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    extended = extended_of(model)
+    if extended is None or not isinstance(filepath, (str, os.PathLike)) or files.is_writing():
+        return original(model, filepath, *args, **kwargs)
+    path = os.fspath(filepath)
+
+    def write() -> None:
+        with files.staging(path) as (draft, publish):
+            original(model, draft, *args, **kwargs)
+            publish()
+
+    with whole_accumulators(extended, model):
+        return files.write_once(extended._collectives.workers, path, write)
+
+
+def export(
+    original: Callable[..., Any], self: Any, filepath: Any, *args: Any, **kwargs: Any
+) -> Any:
+    extended = extended_of(self)
+    if extended is None or not isinstance(filepath, (str, os.PathLike)):
+        return original(self, filepath, *args, **kwargs)
+    workers, path = extended._collectives.workers, os.fspath(filepath)
+    return files.write_once(workers, path, lambda: original(self, filepath, *args, **kwargs))
+
+
+@contextlib.contextmanager
+def whole_accumulators(extended: Extended, model: Any) -> Iterator[None]:
+    """Reads what is spread over the workers while they are all here. Only one goes on to write."""
+    optimizer = getattr(model, "optimizer", None)
+    spread = metrics.summed_on_read([*model.weights, *getattr(optimizer, "variables", ())])
+    if not spread or extended._collectives.workers.size == 1:
+        yield
+        return
+    totals = extended._variables.group.read_all_for_saving([v._value for v in spread])
+    with metrics.reading(spread, totals):
+        yield
