@@ -1,0 +1,73 @@
+"""Finds the workers behind a `comm` argument, and connects to them once."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from strategies import tracing
+from strategies.cluster import join, report
+from strategies.cluster.discovery import discover
+from strategies.cluster.link import Link
+from strategies.cluster.timeout import resolve_timeout
+from strategies.cross_device.workers import Workers
+
+
+def ranks_of(comm: Any, caller: str) -> Workers:
+    """Returns the ranks of an mpi4py communicator, or of the whole job for None."""
+    if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+        raise RuntimeError(
+            f"{caller} acts once for each process, so it cannot be called inside strategy.run. "
+            "Use strategies.moments or the replica context's all_reduce there."
+        )
+    tracing.install()
+    seconds = resolve_timeout()
+    with tf.init_scope():
+        link = _job_link(seconds) if comm is None else _communicator_link(comm, seconds)
+    return _workers(link, seconds)
+
+
+def raise_problems(caller: str, problems: Sequence[str | None]) -> None:
+    """Given what each rank found wrong with its own input, raises the same error on all."""
+    first = next(filter(None, problems), None)
+    if first is not None:
+        ranks = [rank for rank, problem in enumerate(problems) if problem == first]
+        raise ValueError(f"{caller} on {report.name_all('rank', ranks)}: {first}")
+
+
+@functools.cache
+def _workers(link: Link | None, seconds: float) -> Workers:
+    """Kept, because they remember how each exchange is packed."""
+    return Workers(link, seconds)
+
+
+@functools.cache
+def _job_link(seconds: float) -> Link | None:
+    return join.join(discover(), seconds)
+
+
+def _communicator_link(comm: Any, seconds: float) -> Link | None:
+    if not hasattr(comm, "Is_inter") or not comm or comm.Is_inter():
+        raise ValueError(
+            "comm must be None or an mpi4py intracommunicator that this rank belongs to, not "
+            f"{comm!r}. A rank that Split left out gets COMM_NULL, and must skip the call."
+        )
+    from mpi4py import MPI
+
+    if comm.size == 1:
+        return None
+    if comm == MPI.COMM_WORLD:
+        return join.join(discover(transport="mpi"), seconds)
+    # Several Python objects can stand for one communicator, so MPI itself keeps the link.
+    if comm.Get_attr(_link_key()) is None:
+        link = join.join_communicator(discover(transport="mpi"), seconds, comm)
+        comm.Set_attr(_link_key(), link)
+    return comm.Get_attr(_link_key())
+
+
+@functools.cache
+def _link_key() -> int:
+    from mpi4py import MPI
+
+    return MPI.Comm.Create_keyval()
