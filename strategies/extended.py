@@ -257,7 +257,7 @@ def _refuse_tf1(feature: str) -> NoReturn:
 
 def _is_plain_function(fn: Any) -> bool:
     is_function = isinstance(fn, _tf.polymorphic_function.Function)
-    return is_function and not fn._jit_compile and fn.input_signature is None
+    return is_function and not fn._jit_compile and not fn.input_signature
 
 
 def _python_function(function: Any) -> Callable[..., Any]:

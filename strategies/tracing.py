@@ -47,9 +47,20 @@ def require(guards: Collection[Guard] = ()) -> None:
     The rest of each is traced as an ordinary function, whose control flow may span devices.
     """
     _mark(_GUARDS, guards)
-    for graph in _enclosing_graphs():
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None:
         if _tf.control_flow_util.GetContainingXLAContext(graph._get_control_flow_context()):
             graph._set_control_flow_context(None)
+        if hasattr(graph, "_forward_graph") and not isinstance(graph.capture, functools.partial):
+            graph.capture = functools.partial(_capture_by_way_of, graph.outer_graph, graph.capture)
+        graph = getattr(graph, "outer_graph", None)
+
+
+def _capture_by_way_of(outer: Any, capture: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """The gradient of a loop or branch can only take resources from the graph just outside it."""
+    if isinstance(tensor, _tf.ops.EagerTensor) and tensor.dtype == tf.resource:
+        tensor = outer.capture(tensor)
+    return capture(tensor, *args, **kwargs)
 
 
 def remind(callback: Callable[[], None]) -> None:

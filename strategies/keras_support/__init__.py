@@ -9,8 +9,10 @@ def install() -> None:
 
     if keras.backend.backend() != "tensorflow":
         return
+    from strategies import tracing
     from strategies.keras_support import hooks, layers
     from strategies.replicas import thread_state
 
+    tracing.install()
     hooks.install()
     thread_state.carriers.append(layers.carry_global_state)

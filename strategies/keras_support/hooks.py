@@ -58,6 +58,8 @@ HOOKS = (
     Hook(_OPTIMIZER, "_all_reduce_sum_gradients", "self grads_and_vars", optimizers.skip_late_sum),
     Hook(_OPTIMIZER, "add_variable_from_reference", "self reference_variable", optimizers.add_slot),
     Hook(_NORM, "_moments", "self inputs mask", layers.moments),
+    Hook("keras:Variable", "assign_add", "self value", layers.add_to_variable),
+    Hook("keras:Variable", "assign_sub", "self value", layers.add_to_variable),
     Hook("keras.random:SeedGenerator", "next", "self", layers.next_seed),
     Hook(_LAYER, "_maybe_build", "self", layers.build_for_all_replicas),
     Hook(_LAYER, "add_loss", "self loss", layers.with_own_losses),

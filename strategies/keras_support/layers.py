@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from strategies import tracing
 from strategies.keras_support.optimizers import UPDATING
@@ -79,6 +80,16 @@ def _average(replica: ReplicaContext, touched: dict[int, tuple[Any, tf.Tensor]])
     sums = replica.reduce("SUM", weighted + weights, _STATISTICS)
     for (variable, _), total, weight in zip(pairs, sums, sums[len(pairs) :], strict=False):
         variable.assign(total / weight, read_value=False)
+
+
+def add_to_variable(original: Callable[..., Any], self: Any, value: Any) -> Any:
+    """Keras assigns `self + value`, whose sum over the replicas holds the old value many times."""
+    variable = self._value
+    summed = isinstance(variable, MirroredVariable) and variable.aggregation.name == "SUM"
+    if not summed or one_of_several() is None or in_stateless_scope():
+        return original(self, value)
+    write = getattr(variable, original.__name__)
+    return write(tf.broadcast_to(tf.cast(value, variable.dtype), variable.shape))
 
 
 def next_seed(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:

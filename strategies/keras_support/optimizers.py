@@ -96,6 +96,8 @@ def clip(original: Callable[..., Any], self: Any, grads: Any) -> Any:
 
 def check_finite(original: Callable[..., Any], self: Any, grads: Any) -> Any:
     finite, replica = original(self, grads), one_of_several()
+    if hasattr(self.inner_optimizer, "_finite_everywhere"):  # An MpiAdamOptimizer.
+        return self.inner_optimizer._finite_everywhere(finite)
     if replica is None or _ACCUMULATING not in replica.modes:
         return finite
     return replica.reduce("MIN", [finite], "overflow check")[0]

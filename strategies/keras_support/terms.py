@@ -177,18 +177,13 @@ class Terms:
             reading = self._readings.get(id(current), ("",))[0]
             if reading in ("whole", "mean") or (op == "Mean" and _is_scalar(current)):
                 found.add("whole" if reading == "whole" else "mean")
-            elif id(current) in self._data or "Random" in op or self._is_opaque(current, op):
+            elif id(current) in self._data or "Random" in op or op == "Placeholder":
                 return {"rows"}
             else:
                 fresh = [t for t in inputs if isinstance(t, tf.Tensor) and id(t) not in seen]
                 seen.update(map(id, fresh))
                 waiting += [t for t in fresh if t.dtype != tf.resource]
         return found
-
-    @staticmethod
-    def _is_opaque(tensor: tf.Tensor, op: str) -> bool:
-        """A function's argument, or an eager copy, may hold anything."""
-        return op == "Placeholder" or (not op and _tf.record.should_record_backprop([tensor]))
 
 
 def with_gradient_of(value: tf.Tensor, share: tf.Tensor) -> tf.Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from strategies import keras_support
 from strategies.cross_device.rules import Rule
 from strategies.mpi import averaging
 from strategies.mpi.ranks import ranks_of
@@ -40,7 +41,7 @@ class MpiAdamOptimizer(keras.optimizers.Adam):
 
     def __init__(self, learning_rate: Any = 0.001, *, comm: Any = None, **kwargs: Any) -> None:
         _refuse_strategy()
-        _share_overflow_checks()
+        keras_support.install()
         super().__init__(learning_rate, **kwargs)
         self._unsaved = _Unsaved(comm)
 
@@ -97,6 +98,15 @@ class MpiAdamOptimizer(keras.optimizers.Adam):
         else:
             tf.cond(condition, update, lambda: None)
 
+    def _finite_everywhere(self, finite: tf.Tensor) -> tf.Tensor:
+        """Asked by a LossScaleOptimizer around this one, which must skip a step on all ranks.
+
+        A rank that skipped alone would pair its next step with the others' current one.
+        """
+        ranks = ranks_of(self._unsaved.comm, _NAME)
+        (everywhere,) = ranks.combine("overflow check", [tf.cast(finite, tf.int32)], [Rule("MIN")])
+        return everywhere > 0
+
     def _apply_without(
         self, mean: averaging.Average, variables: list[Any], skipped: list[int]
     ) -> None:
@@ -134,26 +144,3 @@ def _refuse_strategy() -> None:
             f"{_NAME} cannot be used under a strategy, which combines the gradients itself. Use "
             "keras.optimizers.Adam there. Load a model that was saved with it with compile=False."
         )
-
-
-@functools.cache
-def _share_overflow_checks() -> None:
-    """Makes a LossScaleOptimizer around ours skip a step on all ranks or on none.
-
-    It calls its inner optimizer only with finite gradients, so a rank that overflowed alone would
-    pair its next step with the others' current one.
-    """
-    wrapper = keras.optimizers.LossScaleOptimizer
-    check_locally = wrapper.check_finite
-
-    @tf.autograph.experimental.do_not_convert
-    @functools.wraps(check_locally)
-    def check_finite(optimizer: Any, grads: Sequence[Any]) -> Any:
-        finite = check_locally(optimizer, grads)
-        if not isinstance(optimizer.inner_optimizer, MpiAdamOptimizer):
-            return finite
-        ranks = ranks_of(optimizer.inner_optimizer._unsaved.comm, _NAME)
-        (everywhere,) = ranks.combine("overflow check", [tf.cast(finite, tf.int32)], [Rule("MIN")])
-        return everywhere > 0
-
-    wrapper.check_finite = check_finite

@@ -1,0 +1,141 @@
+"""Runs cases on real workers. Starting TensorFlow is slow, so one job runs many.
+
+Setups are mirrored:D (D virtual CPUs), workers:W or workers:WxD (found through TF_CONFIG), and
+mpi:W or mpi:WxD (ranks under mpiexec). As a program, this is one worker.
+"""
+
+import contextlib
+import functools
+import importlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import numpy as np
+
+TESTS = Path(__file__).resolve().parent
+DEADLINE = 600
+
+
+def names(*modules):
+    """Returns "module.name" for every case of the modules."""
+    return [
+        f"{module}.{name.removeprefix('case_')}"
+        for module in modules
+        for name in vars(importlib.import_module(f"cases.{module}"))
+        if name.startswith("case_")
+    ]
+
+
+def run_case(name, strategy, folder):
+    module, _, case = name.partition(".")
+    os.environ["CASE_DIR"] = str(folder)
+    result = getattr(importlib.import_module(f"cases.{module}"), f"case_{case}")(strategy)
+    return {key: np.asarray(value) for key, value in (result or {}).items()}
+
+
+@functools.cache
+def on_one_device(name):
+    import tensorflow as tf
+
+    with tempfile.TemporaryDirectory() as folder:
+        return run_case(name, tf.distribute.get_strategy(), folder)
+
+
+def launch(arguments, deadline=DEADLINE, **options):
+    """Runs `tfdist ARGUMENTS`, whose workers end with it."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS.parent), str(TESTS)])}
+    command = [sys.executable, "-m", "strategies.launcher", *map(str, arguments)]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment, text=True, **pipes, **options) as process:
+        try:
+            out, err = process.communicate(timeout=deadline)
+        except BaseException:
+            process.send_signal(signal.SIGTERM)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(15)
+            process.kill()
+            raise
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def parse(setup):
+    """Returns the kind, the number of workers, and the number of devices on each."""
+    kind, _, size = setup.partition(":")
+    if kind == "mirrored":
+        return kind, 1, int(size)
+    workers, _, devices = size.partition("x")
+    return kind, int(workers), int(devices or 1)
+
+
+@functools.cache
+def on_workers(setup, cases):
+    """Returns each case's result on each worker, or text that says why it has none."""
+    kind, workers, _ = parse(setup)
+    transport = "mpi" if kind == "mpi" else "collective"
+    results, remaining = {}, list(cases)
+    while remaining:
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = ["run", "-n", workers, "--transport", transport, __file__, setup, folder]
+            job = launch([*arguments, *remaining])
+            while remaining:
+                name = remaining.pop(0)
+                files = sorted(Path(folder).glob(f"{name}-*.result"))
+                if len(files) < workers:  # That ended the job, so the rest get a new one.
+                    results[name] = job.stderr[-6000:]
+                    break
+                results[name] = [pickle.loads(file.read_bytes()) for file in files]
+    return results
+
+
+def assert_same(got, expected):
+    assert not isinstance(got, str), got
+    assert got.keys() == expected.keys()
+    for key, want in expected.items():
+        assert got[key].shape == want.shape, f"{key}: shape {got[key].shape}, not {want.shape}"
+        if want.dtype.kind in "fc":
+            np.testing.assert_allclose(got[key], want, rtol=2e-4, atol=2e-5, err_msg=key)
+        else:
+            np.testing.assert_array_equal(got[key], want, err_msg=key)
+
+
+def mirrored(count):
+    """A strategy in the test process: on its virtual GPUs if it has enough, else on CPUs."""
+    import tensorflow as tf
+
+    import strategies
+
+    kind = "GPU" if len(tf.config.list_logical_devices("GPU")) >= count else "CPU"
+    return strategies.MirroredStrategy([f"{kind}:{index}" for index in range(count)])
+
+
+def main(setup, folder, *cases):
+    import tensorflow as tf
+
+    import strategies
+
+    devices = parse(setup)[2]
+    parts = [tf.config.LogicalDeviceConfiguration()] * devices
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
+    strategy = strategies.MultiWorkerMirroredStrategy(
+        devices=[f"CPU:{index}" for index in range(devices)], timeout=90
+    )
+    for name in cases:
+        scratch = Path(folder, name)
+        scratch.mkdir(exist_ok=True)
+        try:
+            result = run_case(name, strategy, scratch)
+        except Exception:
+            traceback.print_exc()
+            raise SystemExit(1) from None
+        Path(folder, f"{name}-{strategy.worker_index}.result").write_bytes(pickle.dumps(result))
+        strategy.barrier()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

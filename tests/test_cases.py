@@ -1,0 +1,62 @@
+"""Runs `tests/cases` in one process and on workers over both transports.
+
+Set TFDIST_TEST_SETUP to run all cases on another setup in place of the MPI one, such as mpi:2x2.
+"""
+
+import os
+
+import jobs
+import pytest
+from absl.testing import parameterized
+
+COMPARED = jobs.names("keras_cases", "loop_cases", "workload_cases")
+SELF_CHECKING = jobs.names("strategy_cases", "input_cases")
+EVERYTHING = COMPARED + SELF_CHECKING
+# The transports differ only below the collectives, so the second one needs few Keras cases.
+TRANSPORT = [
+    *SELF_CHECKING,
+    *jobs.names("loop_cases"),
+    "keras_cases.fit_numpy",
+    "keras_cases.predict_order",
+    "keras_cases.steps_per_execution",
+    "keras_cases.callbacks_share_one_folder",
+    "workload_cases.weights_files_and_logs_in_one_folder",
+    "workload_cases.chief_saves_alone",
+]
+
+pytestmark = pytest.mark.timeout(2 * jobs.DEADLINE)
+
+
+def named(cases):
+    return parameterized.named_parameters((name, name) for name in cases)
+
+
+def expected(name):
+    return jobs.on_one_device(name) if name in COMPARED else {}
+
+
+def check_workers(setup, cases, name):
+    results = jobs.on_workers(setup, tuple(cases))[name]
+    assert not isinstance(results, str), results
+    for result in results:
+        jobs.assert_same(result, expected(name))
+
+
+class OneProcessTest(parameterized.TestCase):
+    @named(EVERYTHING)
+    def test_devices(self, name):
+        strategy = jobs.mirrored(2 if os.environ.get("TFDIST_TEST_GPU") else 3)
+        result = jobs.run_case(name, strategy, self.create_tempdir().full_path)
+        jobs.assert_same(result, expected(name))
+
+
+class MpiTest(parameterized.TestCase):
+    @named(EVERYTHING)
+    def test_workers(self, name):
+        check_workers(os.environ.get("TFDIST_TEST_SETUP", "mpi:2"), EVERYTHING, name)
+
+
+class CollectiveTest(parameterized.TestCase):
+    @named(TRANSPORT)
+    def test_two_devices_each(self, name):
+        check_workers("workers:2x2", TRANSPORT, name)
