@@ -63,8 +63,8 @@ def _capture_by_way_of(outer: Any, capture: Any, tensor: Any, *args: Any, **kwar
     return capture(tensor, *args, **kwargs)
 
 
-def remind(callback: Callable[[], None]) -> None:
-    """Calls `callback` whenever a function that is now being traced is called in a replica."""
+def remind(callback: Callable[[Any], None]) -> None:
+    """Calls `callback` with any function that is now being traced, whenever that is called."""
     _mark(_REMINDERS, [callback])
 
 
@@ -121,8 +121,9 @@ def _guarded(call: Callable[..., Any]) -> Callable[..., Any]:
             for pending in list(before_execution):
                 pending.settle()
         for callback in getattr(function.graph, _REMINDERS, ()):
-            if hasattr(tf.distribute.get_replica_context(), "trace_key"):
-                callback()
+            callback(function)
+            if not eager:
+                remind(callback)
         if guards is None:
             return call(function, *args, **kwargs)
         function = _without_xla(function)

@@ -31,8 +31,12 @@ def moments(original: Callable[..., Any], self: Any, inputs: Any, mask: Any) -> 
             return original(self, inputs, mask)
         return _masked_moments(replica, inputs, mask, self._reduction_axes)
     mean, variance = original(self, inputs, mask)
-    count = tf.size(inputs) if mask is None else tf.math.count_nonzero(mask)
-    _average_afterwards(self, tf.cast(count, tf.float32) if replica.is_top_level() else None)
+    if replica.is_top_level():
+        count = tf.size(inputs) if mask is None else tf.math.count_nonzero(mask)
+        _average_afterwards(self, tf.cast(count, tf.float32))
+    else:  # The count cannot leave a branch, and a function may not be traced again.
+        _average_afterwards(self)
+        tracing.remind(lambda _: _average_afterwards(self))
     # An empty replica's are NaN, which would reach the gradients.
     filled = tf.size(inputs) > 0
     return (
@@ -55,16 +59,12 @@ def _masked_moments(replica: ReplicaContext, inputs: Any, mask: Any, axes: list[
     return tf.squeeze(mean, axes), tf.squeeze(variance, axes)
 
 
-def _average_afterwards(layer: Any, weight: tf.Tensor | None = None) -> None:
+def _average_afterwards(layer: Any, weight: Any = 1.0) -> None:
     """Each replica moves its own statistics, and one exchange at the end of the run joins them."""
-    replica = one_of_several()
-    if replica is None:
-        return
-    if not replica.is_top_level():
-        tracing.remind(functools.partial(_average_afterwards, layer))
-    touched = replica.notes.setdefault(_STATISTICS, {})
-    touched[id(layer)] = (layer, tf.constant(1.0) if weight is None else weight)
-    replica.at_finish[_STATISTICS] = functools.partial(_average, replica, touched)
+    if (replica := one_of_several()) is not None:
+        touched = replica.notes.setdefault(_STATISTICS, {})
+        touched[id(layer)] = (layer, weight)
+        replica.at_finish[_STATISTICS] = functools.partial(_average, replica, touched)
 
 
 def _average(replica: ReplicaContext, touched: dict[int, tuple[Any, tf.Tensor]]) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -22,12 +22,6 @@ def summed_on_read(variables: Sequence[Any]) -> list[Any]:
     spread = (v for v in variables if isinstance(v._value, SyncOnReadVariable))
     readable = (v for v in spread if v._value.aggregation != tf.VariableAggregation.NONE)
     return list({id(variable): variable for variable in readable}.values())
-
-
-def reading(variables: Sequence[Any], values: Sequence[Any]) -> contextlib.AbstractContextManager:
-    """Makes Keras variables read as `values`."""
-    mapping = list(zip(variables, values, strict=True))
-    return keras.StatelessScope(mapping, initialize_variables=False)
 
 
 def all_results(original: Callable[..., Any], model: Any) -> Any:
@@ -62,12 +56,23 @@ def _with_totals(result: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-@contextlib.contextmanager
-def _reading_totals(extended: Any, metrics: Sequence[Any]) -> Iterator[None]:
-    variables = summed_on_read([variable for metric in metrics for variable in metric.variables])
-    totals = extended._variables.group.read_totals([variable._value for variable in variables])
-    with reading(variables, totals):
-        yield
+def _reading_totals(extended: Any, metrics: Sequence[Any]) -> contextlib.AbstractContextManager:
+    """Makes the metrics' variables read as their totals over all replicas."""
+    step, wanted = current_step(), _spread_variables(metrics)
+    known = step.unchanged_totals() if step else {}
+    if any(id(variable) not in known for variable in wanted):
+        # A custom step asks for one result after another, so fetch the others too.
+        fetched = _spread_variables([*metrics, *(step.model.metrics if step else ())])
+        totals = extended._variables.group.read_totals([variable._value for variable in fetched])
+        known = dict(zip(map(id, fetched), totals, strict=True))
+        if step:
+            step.keep_totals(known)
+    mapping = [(variable, known[id(variable)]) for variable in wanted]
+    return keras.StatelessScope(mapping, initialize_variables=False)
+
+
+def _spread_variables(metrics: Sequence[Any]) -> list[Any]:
+    return summed_on_read([variable for metric in metrics for variable in metric.variables])
 
 
 def _declared(results: Any) -> Any:

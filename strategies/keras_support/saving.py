@@ -45,5 +45,11 @@ def whole_accumulators(extended: Extended, model: Any) -> Iterator[None]:
         yield
         return
     totals = extended._variables.group.read_all_for_saving([v._value for v in spread])
-    with metrics.reading(spread, totals):
+    originals = [variable._value for variable in spread]
+    try:
+        for variable, total in zip(spread, totals, strict=True):
+            variable._value = total
         yield
+    finally:
+        for variable, original in zip(spread, originals, strict=True):
+            variable._value = original

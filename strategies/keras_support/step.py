@@ -24,9 +24,10 @@ class Step:
         terms: Reads the user's own scalars in the same way.
     """
 
-    def __init__(self, replica: ReplicaContext, data: Any) -> None:
-        self.replica = replica
+    def __init__(self, replica: ReplicaContext, model: Any, data: Any) -> None:
+        self.replica, self.model = replica, model
         self.terms = Terms(replica.strategy, data)
+        self._totals: tuple[Any, int, dict[int, tf.Tensor]] = (None, 0, {})
         self._total_rows: dict[Any, tf.Tensor] = {}
         # A variable, because a nested function's trace outlives this step's tensors.
         by_replica = _row_counts.setdefault(replica.strategy, {})
@@ -56,6 +57,22 @@ class Step:
                 (self._total_rows[place],) = self.replica.reduce("SUM", [self.rows()], "row count")
         return tf.math.divide_no_nan(self.rows(), self._total_rows[place])
 
+    def keep_totals(self, totals: dict[int, tf.Tensor]) -> None:
+        """Remembers the metric variables' totals, by the variables' ids."""
+        if not tf.executing_eagerly():
+            graph = tf.compat.v1.get_default_graph()
+            self._totals = (graph, graph.num_operations(), totals)
+
+    def unchanged_totals(self) -> dict[int, tf.Tensor]:
+        """Returns them, unless something has been traced since that may write a variable."""
+        graph, start, totals = self._totals
+        if tf.executing_eagerly() or graph is not tf.compat.v1.get_default_graph():
+            return {}
+        since = graph.get_operations()[start:]
+        return (
+            {} if any(op._is_stateful and op.type != "ReadVariableOp" for op in since) else totals
+        )
+
     @staticmethod
     def place() -> Any:
         """Tensors can be reused where this is the same."""
@@ -63,8 +80,8 @@ class Step:
 
 
 @contextlib.contextmanager
-def stepping(replica: ReplicaContext, data: Any) -> Iterator[Step]:
-    step = Step(replica, data)
+def stepping(replica: ReplicaContext, model: Any, data: Any) -> Iterator[Step]:
+    step = Step(replica, model, data)
     with replica.in_mode(_MODE, step), step.terms.recording():
         yield step
 

@@ -63,7 +63,7 @@ def make_function(original: Callable[..., Any], self: Any, step_function: Any) -
     def step(data: Any) -> Any:
         replica = one_of_several()
         assert replica is not None
-        with stepping(replica, data) as state:
+        with stepping(replica, self, data) as state:
             return metrics.whole_logs(state, step_function(data))
 
     function = original(self, step)

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from strategies import tracing
 from strategies.cross_device.collectives import Collectives
+from strategies.replicas import outer_tape
 from strategies.replicas.context import ReplicaContext
 from strategies.replicas.ordering import Segment
 from strategies.replicas.thread_state import ThreadState
@@ -26,6 +27,17 @@ class Run:
         self._variables: dict[tuple, list[Any]] = {}
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
+        tapes = outer_tape.recording_tapes()
+        results = self._call_all(function, args, kwargs, tapes)
+        for tape in tapes:
+            outer_tape.join_copies(tape.watched_variables())
+        if not self.eager:
+            tracing.remind(_join_copies_of_function)
+        return results
+
+    def _call_all(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, tapes: list[tf.GradientTape]
+    ) -> list[Any]:
         count = len(self.collectives.devices)
 
         def call(replica: int) -> Any:
@@ -37,12 +49,15 @@ class Run:
 
         if count == 1:
             return [call(0)]
-        state = ThreadState()
+        state = ThreadState(tapes)
 
         def call_on_thread(replica: int) -> Any:
-            with state.entered(), tf.variable_creator_scope(self._sharing_creator()):
-                with tf.name_scope(f"replica_{replica}") if replica else contextlib.nullcontext():
-                    return call(replica)
+            with (
+                state.entered(),
+                tf.variable_creator_scope(self._sharing_creator()),
+                tf.name_scope(f"replica_{replica}") if replica else contextlib.nullcontext(),
+            ):
+                return call(replica)
 
         self._turns = Turns(count, self.collectives.first_replica, self._note_turn, self._interrupt)
         if self.eager:
@@ -108,6 +123,10 @@ class Run:
             return made[position]
 
         return creator
+
+
+def _join_copies_of_function(function: Any) -> None:
+    outer_tape.join_copies(function.graph.variables)
 
 
 def _call_stack() -> Iterator[tuple[str, int]]:

@@ -1,8 +1,7 @@
 """Carries the caller's thread-local state over to a replica's thread."""
 
 import contextlib
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -15,7 +14,7 @@ _SUMMARY_FIELDS = ("step", "writer", "is_recording", "is_recording_distribution_
 
 
 class ThreadState:
-    def __init__(self) -> None:
+    def __init__(self, tapes: Sequence[tf.GradientTape]) -> None:
         context = _tf.context.context()
         self._eager = tf.executing_eagerly()
         self._graph = graph = tf.compat.v1.get_default_graph()
@@ -29,7 +28,7 @@ class ThreadState:
         self._op_callbacks = context.op_callbacks
         self._device_policy = context.device_policy
         self._filters_tracebacks = tf.debugging.is_traceback_filtering_enabled()
-        self._tapes = _recording_tapes()
+        self._tapes = [tape._tape for tape in tapes]
         self._restorers = [carrier() for carrier in carriers]
 
     @contextlib.contextmanager
@@ -56,12 +55,3 @@ class ThreadState:
                 _tf.tape.push_tape(tape)
                 stack.callback(_tf.tape.pop_tape, tape)
             yield
-
-
-def _recording_tapes() -> list[object]:
-    """TensorFlow cannot list a thread's tapes, so in the rare case that it has any, look."""
-    if not _tf.record.could_possibly_record():
-        return []
-    kinds = (tf.GradientTape, *tf.GradientTape.__subclasses__())
-    tapes = [o for o in gc.get_referrers(*kinds) if type(o) in kinds]
-    return [tape._tape for tape in tapes if getattr(tape, "_recording", False)]

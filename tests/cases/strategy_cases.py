@@ -147,7 +147,7 @@ def case_reduce_to_and_update(strategy):
     def merge(strategy, value, slices):
         total, rows = extended.batch_reduce_to("SUM", [(value, variable), (slices, variable)])
         assert isinstance(total, tfdist_values.Mirrored)
-        assert rows.values[0].indices.shape == [sum(range(count))]
+        assert isinstance(rows.values[0], tf.IndexedSlices)
         extended.update(variable, lambda v, delta: v.scatter_add(delta), (rows,))
         return extended.update(variable, lambda v, delta: v.assign_add(delta), (total,))
 

@@ -1,0 +1,36 @@
+"""A `tf.GradientTape` that records around `strategy.run`, not inside it."""
+
+import gc
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from tfdist_values import MirroredVariable, _tf
+
+
+def recording_tapes() -> list[tf.GradientTape]:
+    """TensorFlow cannot list a thread's tapes, so in the rare case that it has any, look."""
+    if not _tf.record.could_possibly_record():
+        return []
+    kinds = (tf.GradientTape, *tf.GradientTape.__subclasses__())
+    tapes = [found for found in gc.get_referrers(*kinds) if type(found) in kinds]
+    return [tape for tape in tapes if getattr(tape, "_recording", False)]
+
+
+def join_copies(variables: Iterable[Any]) -> None:
+    """Sends the gradient of each copy to the first, which stands for the variable outside `run`."""
+    if not _tf.record.could_possibly_record():
+        return
+    for variable in variables:
+        if not isinstance(variable, MirroredVariable) or not variable.trainable:
+            continue
+        first, *others = variable.values
+        if variable._group.num_replicas > len(variable.values):
+            raise RuntimeError(
+                f"A GradientTape around strategy.run would miss the other workers' gradients of "
+                f"{variable.name!r}. Move the tape into the step, or use tape.stop_recording()."
+            )
+        _tf.resource_variable_ops.variable_accessed(variable)
+        for other in others:
+            _tf.record.record_operation("Copy", [other.handle], [first.handle], lambda grad: [grad])

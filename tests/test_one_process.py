@@ -1,0 +1,246 @@
+"""What concerns the devices of one process: threads, traces, and other strategies beside ours."""
+
+import contextlib
+import subprocess
+import sys
+
+import jobs
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import parameterized
+from cases.keras_cases import compiled, flat, mlp, regression, sgd, train
+from cases.strategy_cases import context, replica_id
+
+import strategies
+from strategies import versions
+from strategies.keras_support import hooks
+
+MODES = (("eager", lambda function: function), ("traced", tf.function))
+
+
+class ReplicaTest(parameterized.TestCase):
+    def test_strategies_share_a_function_but_not_its_traces(self):
+        count = tf.function(lambda: context().all_reduce("SUM", tf.ones(())))
+        for replicas in (2, 3, 2):
+            strategy = jobs.mirrored(replicas)
+            for run in (strategy.run, tf.function(strategy.run)):
+                self.assertEqual(strategy.reduce("MEAN", run(lambda: count()), None), replicas)
+
+    @parameterized.named_parameters(*MODES)
+    def test_tape_outside_run_sees_every_replica(self, mode):
+        strategy = jobs.mirrored(3)
+        with strategy.scope():
+            weight = tf.Variable(2.0)
+
+        def total():
+            return strategy.reduce("SUM", strategy.run(lambda: weight * (replica_id() + 1)), None)
+
+        def gradient(function):
+            with tf.GradientTape() as tape:
+                value = function()
+            return tape.gradient(value, weight)
+
+        self.assertEqual(mode(lambda: gradient(total))(), 6)
+        self.assertEqual(gradient(mode(total)), 6)
+
+    def test_thread_local_settings_follow_the_replicas(self):
+        strategy = jobs.mirrored(2)
+        keras.config.set_dtype_policy("mixed_float16")
+        self.addCleanup(keras.config.set_dtype_policy, "float32")
+        with tf.name_scope("outer"):
+            policy, scope = strategy.run(
+                lambda: (keras.config.dtype_policy().name, tf.get_current_name_scope())
+            )
+        self.assertEqual(policy, "mixed_float16")
+        self.assertEqual(scope.values, ("outer", "outer/replica_1"))
+
+    @parameterized.named_parameters(*MODES)
+    def test_replicas_that_create_one_variable_share_it(self, mode):
+        strategy, made = jobs.mirrored(2), {}
+
+        def step():
+            if replica_id() not in made:
+                made[replica_id()] = tf.Variable(1.0)
+
+        mode(lambda: strategy.run(step))()
+        self.assertIs(made[0], made[1])
+
+    def test_eager_build_writes_every_copy(self):
+        class Started(keras.layers.Layer):
+            def build(self, shape):
+                self.weight = self.add_weight((), "zeros")
+                self.weight.assign(3.0)
+
+            def call(self, x):
+                return x * self.weight
+
+        strategy = jobs.mirrored(2)
+        with strategy.scope():
+            layer = Started()
+        self.assertEqual(strategy.reduce("SUM", strategy.run(lambda: layer(tf.ones(()))), None), 6)
+
+    def test_batch_norm_agrees_when_its_trace_is_reused(self):
+        strategy = jobs.mirrored(2)
+        with strategy.scope():
+            norm = keras.layers.BatchNormalization(momentum=0.0)
+            norm.build((None, 1))
+        inner = tf.function(lambda x: norm(x, training=True), jit_compile=True)
+        for offset in (0.0, 10.0):
+            step = lambda offset=offset: inner(tf.fill([2, 1], offset + replica_id()))  # noqa: E731
+            tf.function(lambda step=step: strategy.run(step))()
+            for copy in norm.moving_mean.value.values:
+                np.testing.assert_allclose(copy.numpy(), offset + 0.5)
+
+    @parameterized.named_parameters(*MODES)
+    def test_unlike_collectives_name_both_and_leave_nothing_behind(self, mode):
+        strategy = jobs.mirrored(2)
+
+        def run(make):
+            return mode(lambda: strategy.run(lambda: context().all_reduce("SUM", make())))()
+
+        errors = (ValueError, tf.errors.InvalidArgumentError)
+        with self.assertRaisesRegex(errors, r"(?s)2, ?3.*3, ?2"):
+            run(lambda: tf.random.uniform([[2, 3], [3, 2]][replica_id()]))
+        with self.assertRaisesRegex(errors, "(?s)float32.*float64|float64.*float32"):
+            run(lambda: tf.ones(1, [tf.float32, tf.float64][replica_id()]))
+        self.assertEqual(run(lambda: tf.fill([], 4)).values, (8, 8))
+
+    def test_eager_replica_that_skips_a_collective(self):
+        with self.assertRaisesRegex(RuntimeError, "replica 0 got to all_reduce SUM; replica 1 ret"):
+            jobs.mirrored(2).run(lambda: replica_id() or context().all_reduce("SUM", 1.0))
+
+    def test_error_frees_a_replica_that_waits_in_a_function(self):
+        waits = tf.function(lambda: context().all_reduce("SUM", tf.ones(())))
+        strategy = jobs.mirrored(2)
+        with self.assertRaises(ZeroDivisionError):
+            strategy.run(lambda: 1 / 0 if replica_id() else waits())
+        self.assertEqual(strategy.run(lambda: waits()).values, (2, 2))
+
+    def test_compiled_step_warns_once(self):
+        strategy = jobs.mirrored(2)
+
+        @tf.function(jit_compile=True)
+        def a_compiled_step():
+            return context().all_reduce("SUM", tf.ones(()))
+
+        with self.assertLogs("tfdist") as logs:
+            for _ in range(2):
+                self.assertEqual(strategy.run(a_compiled_step).values, (2, 2))
+        self.assertLen(logs.output, 1)
+        self.assertIn("runs uncompiled", logs.output[0])
+
+    def test_optimizer_from_outside_the_scope_is_refused(self):
+        strategy = jobs.mirrored(2)
+        with strategy.scope():
+            weight = tf.Variable(1.0)
+        optimizer = keras.optimizers.SGD()
+        with self.assertRaisesRegex(ValueError, "not created in this strategy's scope"):
+            strategy.run(lambda: optimizer.apply([tf.ones(())], [weight]))
+
+    def test_dropout_is_repeatable(self):
+        def weights():
+            stack = lambda: keras.Sequential([mlp(), keras.layers.Dropout(0.5)])  # noqa: E731
+            return train(compiled(jobs.mirrored(2), stack), *regression(12), epochs=1)["weights"]
+
+        np.testing.assert_array_equal(weights(), weights())
+
+
+class SavingTest(parameterized.TestCase):
+    STRATEGIES = {
+        "none": tf.distribute.get_strategy,
+        "stock": lambda: tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]),
+        "two": lambda: jobs.mirrored(2),
+        "three": lambda: jobs.mirrored(3),
+    }
+
+    @parameterized.parameters(
+        ("two", "none"), ("none", "two"), ("two", "stock"), ("stock", "two"), ("two", "three")
+    )
+    def test_files_move_between_strategies(self, writer, reader):
+        folder, (x, y) = self.create_tempdir().full_path, regression(12)
+        model = compiled(self.STRATEGIES[writer](), optimizer=lambda: sgd(momentum=0.5))
+        train(model, x, y, epochs=1)
+        model.save(f"{folder}/m.keras")
+        model.save_weights(f"{folder}/m.weights.h5")
+        model.export(f"{folder}/served", verbose=False)
+        tf.train.Checkpoint(model=model, optimizer=model.optimizer).write(f"{folder}/checkpoint")
+
+        strategy = self.STRATEGIES[reader]()
+        by_weights, by_checkpoint = (
+            compiled(strategy, optimizer=lambda: sgd(momentum=0.5)) for _ in range(2)
+        )
+        with strategy.scope():
+            for fresh in (by_weights, by_checkpoint):
+                fresh.optimizer.build(fresh.trainable_variables)
+            whole = keras.saving.load_model(f"{folder}/m.keras")
+            served = tf.saved_model.load(f"{folder}/served")
+        by_weights.load_weights(f"{folder}/m.weights.h5")
+        checkpoint = tf.train.Checkpoint(model=by_checkpoint, optimizer=by_checkpoint.optimizer)
+        checkpoint.read(f"{folder}/checkpoint").expect_partial()
+
+        def state(model):
+            return [*model.weights, *model.optimizer.variables]
+
+        for loaded in (whole, by_weights, by_checkpoint):
+            for got, want in zip(state(loaded), state(model), strict=True):
+                for copy in strategy.experimental_local_results(got.value):
+                    np.testing.assert_array_equal(copy.numpy(), want.numpy())
+        np.testing.assert_allclose(served.serve(x), model(x), atol=1e-6)
+
+    def test_files_load_without_this_library(self):
+        folder = self.create_tempdir().full_path
+        model = compiled(jobs.mirrored(2), optimizer=lambda: sgd(gradient_accumulation_steps=2))
+        train(model, *regression(12), epochs=1)
+        model.save(f"{folder}/m.keras")
+        model.export(f"{folder}/served", verbose=False)
+        script = (
+            "import sys; sys.modules['strategies'] = sys.modules['tfdist_values'] = None\n"
+            "import keras, tensorflow as tf\n"
+            "x = tf.ones((1, 6))\n"
+            "print(float(keras.saving.load_model('m.keras')(x)[0, 0]))\n"
+            "served = tf.saved_model.load('served')\n"
+            "print(float(served.serve(x)[0, 0]))"
+        )
+        output = subprocess.check_output([sys.executable, "-c", script], cwd=folder, timeout=120)
+        expected = model(tf.ones((1, 6)))[0, 0]
+        np.testing.assert_allclose(np.array(output.split(), float), [expected] * 2, atol=1e-6)
+
+    def test_failed_save_keeps_the_old_file(self):
+        path = f"{self.create_tempdir().full_path}/m.weights.h5"
+        model = compiled(jobs.mirrored(2))
+        model.save_weights(path)
+        model.layers[-1].save_own_variables = lambda store: 1 / 0
+        with contextlib.suppress(ZeroDivisionError):
+            model.save_weights(path)
+        loaded = mlp()
+        loaded.load_weights(path)
+        np.testing.assert_array_equal(flat(loaded.get_weights()), flat(model.get_weights()))
+
+
+class EnvironmentTest(parameterized.TestCase):
+    def test_no_cluster_means_a_lone_worker(self):
+        strategy = strategies.MultiWorkerMirroredStrategy(devices=["CPU:0", "CPU:1"])
+        self.assertEqual((strategy.num_workers, strategy.num_replicas_in_sync), (1, 2))
+
+    def test_importing_starts_nothing(self):
+        script = (
+            "import sys, threading, tensorflow as tf\n"
+            "threads = threading.active_count()\n"
+            "import strategies, tfdist_values\n"
+            "from strategies import *\n"
+            "assert 'mpi4py.MPI' not in sys.modules and threading.active_count() == threads\n"
+            "tf.config.threading.set_intra_op_parallelism_threads(3)"  # Too late once started.
+        )
+        result = subprocess.run([sys.executable, "-c", script], cwd=jobs.TESTS.parent, timeout=120)
+        self.assertEqual(result.returncode, 0)
+
+    @parameterized.parameters(("gone", "self"), ("fit", "self data"))
+    def test_a_changed_keras_is_named(self, name, parameters):
+        with self.assertRaisesRegex(RuntimeError, f"has no Model.{name}"):
+            hooks.find_owner(hooks.Hook("keras:Model", name, parameters, print))
+
+    def test_untested_versions_are_named(self):
+        self.assertIsNone(versions.untested("TensorFlow", "2.22.1"))
+        self.assertIn("this is 2.99.0", versions.untested("TensorFlow", "2.99.0"))
+        self.assertIn("this is 3.1.0", versions.untested("Keras", "3.1.0"))
