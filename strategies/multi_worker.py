@@ -1,6 +1,6 @@
 """Training on several processes, each with one device or more."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -28,7 +28,7 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         transport: "mpi" or "collective". By default MPI under mpiexec, else the latter.
         timeout: The seconds to wait for another worker. By default the options'
             `timeout_seconds`, else TFDIST_TIMEOUT, else 600.
-        compression: "fp16" or "bf16", to halve the gradients that CPU workers exchange.
+        compression: "fp16" or "bf16", to halve the gradients that travel through the host.
     """
 
     def __init__(
@@ -43,11 +43,12 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
     ) -> None:
         seconds = resolve_timeout(timeout, getattr(communication_options, "timeout_seconds", None))
         compress = find_compression(compression)
+        devices = list(devices) if isinstance(devices, Iterator) else devices  # It is read twice.
         membership = discover(cluster_resolver, transport)
         workers = Workers(join.join(membership, seconds), seconds, compress)
         if membership.transport == "mpi" and workers.size > 1:
             chosen = tf.config.get_visible_devices("GPU") if devices is None else devices
-            on_gpus = bool(chosen) and all(map(is_gpu, chosen))
+            on_gpus = isinstance(chosen, Iterable) and set(map(is_gpu, chosen)) == {True}
             if all(workers.gather_bytes("start-up", b"GPU" if on_gpus else b"")):
                 join.start_server(membership, seconds)  # NCCL's ranks meet through it.
         if workers.size > 1:
@@ -56,10 +57,10 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         super().__init__(workers, devices, None, communication_options, resolver)
 
     def __repr__(self) -> str:
-        link = self._workers.link
+        transport = self._workers.link.wire.name if self._workers.link else "local"
         return (
             f"<MultiWorkerMirroredStrategy: worker {self.worker_index} of {self.num_workers}, "
-            f"{self.num_replicas_in_sync} replicas, transport {link.wire.name if link else 'local'}>"
+            f"{self.num_replicas_in_sync} replicas, transport {transport}>"
         )
 
 

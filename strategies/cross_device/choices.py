@@ -1,6 +1,7 @@
 """The public cross-device ops, and the algorithm that each one selects."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -27,8 +28,8 @@ class _Packed:
     num_packs: int = 1
 
     def __post_init__(self) -> None:
-        if self.num_packs < 0:
-            raise ValueError(f"num_packs must be 0 or more, not {self.num_packs}.")
+        if not isinstance(self.num_packs, numbers.Integral) or self.num_packs < 0:
+            raise ValueError(f"num_packs must be an integer, 0 or more, not {self.num_packs!r}.")
 
 
 class NcclAllReduce(_Packed):
@@ -36,12 +37,12 @@ class NcclAllReduce(_Packed):
 
 
 class HierarchicalCopyAllReduce(_Packed):
-    """Sums by copies between devices, with no NCCL. `num_packs` is as for `NcclAllReduce`."""
+    """Sums on TensorFlow's ring, with no NCCL. `num_packs` is as for `NcclAllReduce`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Algorithm:
-    """How dense floating-point sums are made. Everything else goes through one device.
+    """How dense floating-point sums are made. Everything else is combined in one place.
 
     Attributes:
         hint: The device collective to use, or None to add on one device and send from the host.
@@ -64,7 +65,12 @@ def choose_algorithm(
     num_packs = choice.num_packs if choice else 1
     if all_gpus and not shared_card and implementation != "RING":
         return Algorithm("nccl", num_packs)
-    if choice is not None or implementation == "NCCL":
+    if all_gpus and implementation != "RING":
+        logger.warning(
+            "Two replicas share one GPU, which NCCL refuses, so TensorFlow's slower ring will sum "
+            "instead. To use NCCL, give each replica a card of its own, as `tfdist run` does."
+        )
+    elif choice is not None or implementation == "NCCL":
         logger.warning("NCCL needs a GPU of its own for every replica, so it will not be used.")
     return Algorithm("ring" if all_gpus else None, num_packs)
 

@@ -1,19 +1,39 @@
 """Combines one parcel from every replica: first within this worker, then between workers."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from strategies import tracing
 from strategies.cluster import collective_start
 from strategies.cross_device.choices import Algorithm
-from strategies.cross_device.device_ring import DeviceRing
+from strategies.cross_device.device_ring import DeviceRing, Packs
 from strategies.cross_device.mailroom import Mailroom
 from strategies.cross_device.packing import DEFAULT_BYTES_PER_PACK
 from strategies.cross_device.parcel import Parcel
 from strategies.cross_device.rules import SAME_SHAPES, SUM, Rule
 from strategies.cross_device.workers import Workers
+from strategies.devices import is_gpu
+from tfdist_values import _tf
+
+
+class _Split(NamedTuple):
+    """A parcel in two parts. If the ring has one, the other ends with its description."""
+
+    tensors: list[tf.Tensor]
+    rules: list[Rule]
+    ring_positions: Sequence[int] = ()
+    ring_tensors: Sequence[tf.Tensor] = ()
+    packs: Packs = ()
+
+    def merged(self, combined: Sequence[tf.Tensor], totals: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        merged = list(combined[:-1])
+        for position, total in zip(self.ring_positions, totals, strict=True):
+            merged.insert(position, total)
+        return merged
 
 
 class Collectives:
@@ -27,19 +47,22 @@ class Collectives:
         algorithm: Algorithm,
         bytes_per_pack: int = 0,
     ) -> None:
+        _order_gradient_functions()
         self.devices, self.workers, self.algorithm = tuple(devices), workers, algorithm
         self.replicas_by_worker = tuple(len(names) for names in members)
         self.num_replicas = sum(self.replicas_by_worker)
         self.first_replica = sum(self.replicas_by_worker[: workers.index])
         self.bytes_per_pack = bytes_per_pack or DEFAULT_BYTES_PER_PACK
         self.mailroom = Mailroom(self.devices, self.first_replica, workers)
+        self._ring_bytes_per_pack = bytes_per_pack
+        self._adds_on_gpu = is_gpu(algorithm.one_device.reduce_to_device or self.devices[0])
         self._ring = None
-        if algorithm.hint is not None and self.num_replicas > 1:
-            self._ring = DeviceRing(
-                devices, [name for names in members for name in names], algorithm
-            )
+        everyone = [name for names in members for name in names]
+        one_kind = len(set(map(is_gpu, everyone))) == 1  # A collective group cannot mix them.
+        if algorithm.hint is not None and self.num_replicas > 1 and one_kind:
+            self._ring = DeviceRing(devices, everyone, algorithm)
             self._sum_eagerly = tf.function(
-                self._sum_on_all, autograph=False, reduce_retracing=True
+                self._sum_in_place, autograph=False, reduce_retracing=True
             )
             if workers.link is not None:
                 workers.link.monitor.on_failure.append(collective_start.abort)
@@ -48,15 +71,24 @@ class Collectives:
         """Adds one replica's side of a collective to its graph, which may be a branch or a loop."""
         if self.num_replicas == 1 or not parcel.tensors:
             return parcel.tensors
+        if max(self.replicas_by_worker) > 1 and not parcel.is_gradient:
+            parcel = dataclasses.replace(parcel, tensors=list(map(_detached, parcel.tensors)))
         if len(self.devices) == 1 and self._ring is None:
             return self._combine(parcel, parcel.rules, options, [parcel.tensors])
         signature = parcel.signature()
 
         def meeting() -> list[tf.Tensor]:
-            tensors, rules, on_ring = self._for_the_host(parcel)
-            combine = functools.partial(self._combine, parcel, rules, options)
-            combined = self.mailroom.exchange(replica, signature, tensors, combine)
-            return self._sum_on_ring(replica, parcel, on_ring, combined)
+            split = self._split(replica, parcel, options)
+            combine = functools.partial(self._combine, parcel, split.rules, options)
+            if self._ring is None:
+                return self.mailroom.exchange(replica, signature, split.tensors, combine)
+            with tf.device(self.workers.host):
+                combined = self.mailroom.exchange(replica, signature, split.tensors, combine)
+            if not split.packs:
+                return combined
+            with tf.control_dependencies(combined):
+                totals = self._ring.sum(replica, split.ring_tensors, split.packs)
+            return split.merged(combined, totals)
 
         results = self.mailroom.attend(replica, signature, meeting)
         for result, tensor, rule in zip(results, parcel.tensors, parcel.rules, strict=True):
@@ -72,16 +104,18 @@ class Collectives:
             _check_alike(self.first_replica, first, replica, parcel)
         if self.num_replicas == 1 or not first.tensors:
             return [parcel.tensors for parcel in parcels]
-        tensors, rules, on_ring = zip(*map(self._for_the_host, parcels), strict=True)
+        splits = [self._split(replica, parcel, options) for replica, parcel in enumerate(parcels)]
         with tf.device(self.devices[0]):
-            combined = self._combine(first, rules[0], options, tensors)
-        if not on_ring[0]:
+            combined = self._combine(first, splits[0].rules, options, [s.tensors for s in splits])
+        if not splits[0].packs:
             return [combined] * len(parcels)
-        parts = [[parcel.tensors[position] for position in on_ring[0]] for parcel in parcels]
+        parts = [split.ring_tensors for split in splits]
         sum_on_all = self._sum_eagerly if tf.executing_eagerly() else self._sum_on_all
-        with tf.control_dependencies(combined):
-            totals = sum_on_all(parts)
-        return [_merged(combined[:-1], on_ring[0], total) for total in totals]
+        with tf.control_dependencies(combined), _tf.record.stop_recording():
+            totals = sum_on_all(parts, splits[0].packs)
+        if self.workers.size == 1:
+            _record_sums(parts, totals)
+        return [splits[0].merged(combined, total) for total in totals]
 
     def _combine(
         self, parcel: Parcel, rules: Sequence[Rule], options: Any, parts: Sequence[list[tf.Tensor]]
@@ -95,52 +129,107 @@ class Collectives:
     ) -> list[tf.Tensor]:
         choice = self.algorithm.one_device
         add = choice.accumulation_fn or SUM.on_tensors
-        with tf.device(choice.reduce_to_device or self.devices[0]):
-            return [
-                add(versions) if rule == SUM else rule.on_tensors(versions)
-                for rule, *versions in zip(rules, *parts, strict=True)
-            ]
+        device = choice.reduce_to_device or self.devices[0]
 
-    def _for_the_host(self, parcel: Parcel) -> tuple[list[tf.Tensor], list[Rule], list[int]]:
-        """Replaces what the ring will carry with its shapes. Also returns their positions."""
-        pairs = list(enumerate(zip(parcel.tensors, parcel.rules, strict=True)))
-        on_ring = [i for i, pair in pairs if self._ring and self._ring.carries(*pair)]
-        if not on_ring:
-            return parcel.tensors, parcel.rules, on_ring
-        rest = [pair for _, pair in pairs if not DeviceRing.carries(*pair)]
-        shapes = self._shapes_as_text([parcel.tensors[i] for i in on_ring])
-        return [t for t, _ in rest] + [shapes], [r for _, r in rest] + [SAME_SHAPES], on_ring
+        def combine(rule: Rule, *versions: tf.Tensor) -> tf.Tensor:
+            return add(list(versions)) if rule == SUM else rule.on_tensors(versions)
 
-    def _shapes_as_text(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-        shapes = [tf.shape(tensor) for tensor in tensors]
-        with tf.device(self.workers.host):
-            texts = [tf.strings.reduce_join(tf.as_string(s), separator=", ") for s in shapes]
-            return tf.strings.join(["(", tf.strings.join(texts, "), ("), ")"])
+        if self._ring is None and not self._adds_on_gpu:
+            with tf.device(device):
+                return list(map(combine, rules, *parts))
+        results = []
+        for rule, *versions in zip(rules, *parts, strict=True):
+            # A GPU lacks kernels for strings and many integers. What the ring leaves behind is
+            # on its way to the host in any case.
+            on_device = self._ring is None and versions[0].dtype.is_floating
+            with tf.device(device if on_device else self.workers.host):
+                results.append(combine(rule, *versions))
+        return results
 
-    def _sum_on_ring(
-        self, replica: int, parcel: Parcel, on_ring: list[int], combined: list[tf.Tensor]
-    ) -> list[tf.Tensor]:
-        if not on_ring or self._ring is None:
-            return combined
-        with tf.control_dependencies(combined):
-            totals = self._ring.sum(replica, [parcel.tensors[position] for position in on_ring])
-        return _merged(combined[:-1], on_ring, totals)
+    def _split(self, replica: int, parcel: Parcel, options: Any) -> _Split:
+        if self._ring is None:
+            return _Split(parcel.tensors, parcel.rules)
+        carried = list(map(self._ring.carries, parcel.tensors, parcel.rules))
+        positions = [i for i, on_ring in enumerate(carried) if on_ring]
+        if not positions:
+            return _Split(parcel.tensors, parcel.rules)
+        tensors = [parcel.tensors[i] for i in positions]
+        limit = getattr(options, "bytes_per_pack", 0) or self._ring_bytes_per_pack
+        packs = self._ring.packs(tensors, limit)
+        description = self._ring.describe(replica, tensors, packs, self.workers.host)
+        rest = [i for i, on_ring in enumerate(carried) if not on_ring]
+        return _Split(
+            [*(parcel.tensors[i] for i in rest), description],
+            [*(parcel.rules[i] for i in rest), SAME_SHAPES],
+            positions,
+            tensors,
+            packs,
+        )
 
-    def _sum_on_all(self, parts: Sequence[list[tf.Tensor]]) -> list[list[tf.Tensor]]:
+    def _sum_on_all(
+        self, parts: Sequence[Sequence[tf.Tensor]], packs: Packs
+    ) -> list[list[tf.Tensor]]:
         assert self._ring is not None
-        return [
-            self.mailroom.attend(r, "all_reduce SUM", functools.partial(self._ring.sum, r, part))
-            for r, part in enumerate(parts)
-        ]
+        sums = [functools.partial(self._ring.sum, r, part, packs) for r, part in enumerate(parts)]
+        return [self.mailroom.attend(r, "all_reduce SUM", side) for r, side in enumerate(sums)]
+
+    def _sum_in_place(
+        self, parts: Sequence[Sequence[tf.Tensor]], packs: Packs
+    ) -> list[list[tf.Tensor]]:
+        totals = self._sum_on_all(parts, packs)
+        # The copy that `tf.function` makes of each result would go to the first device and back.
+        tf.compat.v1.get_default_graph()._add_device_to_stack(
+            lambda op: op.inputs[0].device if op.inputs else op.device
+        )
+        return totals
 
 
-def _merged(
-    rest: Sequence[tf.Tensor], positions: Sequence[int], totals: Sequence[tf.Tensor]
-) -> list[tf.Tensor]:
-    merged = list(rest)
-    for position, total in zip(positions, totals, strict=True):
-        merged.insert(position, total)
-    return merged
+def _detached(tensor: tf.Tensor) -> tf.Tensor:
+    """Hides the way from a collective's input to its result, which differs between replicas.
+
+    A graph's gradients are traced breadth first, even through `tf.stop_gradient`, so the replicas
+    would put the collectives of the backward pass in unlike orders. Integers end that search.
+    """
+    if not (tensor.dtype.is_floating or tensor.dtype.is_complex):
+        return tensor
+    bits = tf.as_dtype(f"uint{min(8 * tensor.dtype.size, 64)}")
+    return tf.bitcast(tf.bitcast(tensor, bits), tensor.dtype)
+
+
+@functools.cache
+def _order_gradient_functions() -> None:
+    """The gradient that an eager tape builds for a `tf.function` keeps no program order.
+
+    Its collectives would race and pair up wrongly, so those that have any are given one.
+    """
+    module = _tf.concrete_function.gradients_util
+    differentiate = module._GradientsHelper
+
+    @functools.wraps(differentiate)
+    def in_order(*args: Any, **kwargs: Any) -> Any:
+        graph = tf.compat.v1.get_default_graph()
+        unordered = graph.building_function and not graph._add_control_dependencies
+        if not unordered or not hasattr(kwargs.get("src_graph"), tracing._GUARDS):
+            return differentiate(*args, **kwargs)
+        with _tf.auto_control_deps.AutomaticControlDependencies() as order:
+            gradients = differentiate(*args, **kwargs)
+        graph.control_outputs.extend(order.ops_which_must_run)
+        return gradients
+
+    module._GradientsHelper = in_order
+
+
+def _record_sums(
+    parts: Sequence[Sequence[tf.Tensor]], totals: Sequence[Sequence[tf.Tensor]]
+) -> None:
+    """Gives a tape the gradient of a plain sum. `tf.custom_gradient` would join the devices."""
+
+    def backward(*upstream: Any) -> list[tf.Tensor]:
+        total = tf.add_n([tf.convert_to_tensor(grad) for grad in upstream if grad is not None])
+        return [total] * len(parts)
+
+    for inputs, outputs in zip(zip(*parts, strict=True), zip(*totals, strict=True), strict=True):
+        _tf.record.record_operation("tfdist_all_reduce", list(outputs), list(inputs), backward)
 
 
 def _check_alike(replica: int, parcel: Parcel, other_replica: int, other: Parcel) -> None:
