@@ -149,7 +149,7 @@ class Extended(tf.distribute.StrategyExtended):
     def _traced_run(self, function: Any) -> Any:
         """One graph for all replicas, so that they can meet, and no threads at each call."""
         if function not in self._traced_runs:
-            reference = weakref.ref(function)
+            reference: Any = weakref.ref(function)
 
             def run(args: Any, kwargs: Any) -> Any:
                 return self.call_for_each_replica(reference(), args, kwargs)

@@ -1,4 +1,4 @@
-"""The two things that a `tf.function` must know about replicas, and TensorFlow has no hook for.
+"""What a `tf.function` must know about replicas, and TensorFlow has no hook for.
 
 A trace belongs to one replica of one strategy, and a function that holds collectives has to be
 called with care. Functions that never meet our strategies behave as ever.
@@ -100,6 +100,7 @@ def install() -> None:
     contexts, concrete = _tf.function_context, _tf.concrete_function.ConcreteFunction
     contexts.make_function_context = _keyed_by_replica(contexts.make_function_context)
     concrete._call_flat = _guarded(concrete._call_flat)
+    _tf.gradients_util._GradientsHelper = _in_program_order(_tf.gradients_util._GradientsHelper)
 
 
 def _keyed_by_replica(make_context: Callable[..., Any]) -> Callable[..., Any]:
@@ -139,6 +140,23 @@ def _guarded(call: Callable[..., Any]) -> Callable[..., Any]:
             return call(function, *args, **kwargs)
 
     return _call_flat
+
+
+def _in_program_order(differentiate: Callable[..., Any]) -> Callable[..., Any]:
+    """The gradient that an eager tape builds for a function has none, so collectives would race."""
+
+    @functools.wraps(differentiate)
+    def in_order(*args: Any, **kwargs: Any) -> Any:
+        graph = tf.compat.v1.get_default_graph()
+        unordered = graph.building_function and not graph._add_control_dependencies
+        if not unordered or not hasattr(kwargs.get("src_graph"), _GUARDS):
+            return differentiate(*args, **kwargs)
+        with _tf.auto_control_deps.AutomaticControlDependencies() as order:
+            gradients = differentiate(*args, **kwargs)
+        graph.control_outputs.extend(order.ops_which_must_run)
+        return gradients
+
+    return in_order
 
 
 def _without_xla(function: Any) -> Any:

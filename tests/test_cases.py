@@ -5,9 +5,10 @@ Set TFDIST_TEST_SETUP to run all cases on another setup in place of the MPI one,
 
 import os
 
-import jobs
 import pytest
 from absl.testing import parameterized
+
+import jobs
 
 COMPARED = jobs.names("keras_cases", "loop_cases", "workload_cases")
 SELF_CHECKING = jobs.names("strategy_cases", "input_cases")

@@ -4,15 +4,15 @@ import contextlib
 import subprocess
 import sys
 
-import jobs
 import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
+
+import jobs
+import strategies
 from cases.keras_cases import compiled, flat, mlp, regression, sgd, train
 from cases.strategy_cases import context, replica_id
-
-import strategies
 from strategies import versions
 from strategies.keras_support import hooks
 

@@ -1,12 +1,12 @@
 """Seeded random programs and data, compared with one device or NumPy."""
 
-import jobs
 import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
-from cases.keras_cases import WIDTH, compiled, regression, train
 
+import jobs
+from cases.keras_cases import WIDTH, compiled, regression, train
 from strategies.cross_device import encoding
 from strategies.inputs import layout
 

@@ -32,6 +32,7 @@ from tensorflow.python.framework import (
 )
 from tensorflow.python.ops import (
     control_flow_util,
+    gradients_util,
     handle_data_util,
     resource_variable_ops,
     script_ops,

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from strategies import tracing
 from strategies.cluster import collective_start
 from strategies.cross_device.choices import Algorithm
 from strategies.cross_device.device_ring import DeviceRing, Packs
@@ -47,7 +46,6 @@ class Collectives:
         algorithm: Algorithm,
         bytes_per_pack: int = 0,
     ) -> None:
-        _order_gradient_functions()
         self.devices, self.workers, self.algorithm = tuple(devices), workers, algorithm
         self.replicas_by_worker = tuple(len(names) for names in members)
         self.num_replicas = sum(self.replicas_by_worker)
@@ -194,29 +192,6 @@ def _detached(tensor: tf.Tensor) -> tf.Tensor:
         return tensor
     bits = tf.as_dtype(f"uint{min(8 * tensor.dtype.size, 64)}")
     return tf.bitcast(tf.bitcast(tensor, bits), tensor.dtype)
-
-
-@functools.cache
-def _order_gradient_functions() -> None:
-    """The gradient that an eager tape builds for a `tf.function` keeps no program order.
-
-    Its collectives would race and pair up wrongly, so those that have any are given one.
-    """
-    module = _tf.concrete_function.gradients_util
-    differentiate = module._GradientsHelper
-
-    @functools.wraps(differentiate)
-    def in_order(*args: Any, **kwargs: Any) -> Any:
-        graph = tf.compat.v1.get_default_graph()
-        unordered = graph.building_function and not graph._add_control_dependencies
-        if not unordered or not hasattr(kwargs.get("src_graph"), tracing._GUARDS):
-            return differentiate(*args, **kwargs)
-        with _tf.auto_control_deps.AutomaticControlDependencies() as order:
-            gradients = differentiate(*args, **kwargs)
-        graph.control_outputs.extend(order.ops_which_must_run)
-        return gradients
-
-    module._GradientsHelper = in_order
 
 
 def _record_sums(

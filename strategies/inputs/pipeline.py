@@ -15,11 +15,11 @@ from tfdist_values import _tf
 
 _READERS = ("TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset", "CSVDataset")
 # Stages whose meaning does not change when each worker runs them on its own files.
-_ROW_WISE = frozenset(
-    "Batch Cache Filter FlatMap GroupByWindow IgnoreErrors Interleave Map Options PaddedBatch "
-    "ParallelBatch ParallelInterleave ParallelMap ParseExample Prefetch Repeat Shuffle Unbatch "
-    "MapAndBatch Rebatch".split()
-)
+_ROW_WISE = {
+    *("Batch", "MapAndBatch", "PaddedBatch", "ParallelBatch", "Rebatch", "Unbatch"),
+    *("Filter", "FlatMap", "GroupByWindow", "IgnoreErrors", "Map", "ParallelMap", "ParseExample"),
+    *("Cache", "Interleave", "Options", "ParallelInterleave", "Prefetch", "Repeat", "Shuffle"),
+}
 _SELECTORS = ("_tensors", "_start", "_stop", "_step", "_index", "_num_shards", "_count")
 
 _serials = itertools.count(1)

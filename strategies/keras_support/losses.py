@@ -57,7 +57,7 @@ def _wide(dtype: tf.DType) -> tf.DType:
 def _counts(
     weighted: Any, sample_weight: Any, mask: Any, reduction: str, replicas: int
 ) -> list[tf.Tensor]:
-    """The divisor, and under a mask all its places and its open ones. Each adds up over replicas."""
+    """The divisor, and under a mask all its places and its open ones. Each is to be summed."""
 
     def size(value: Any) -> tf.Tensor:
         return tf.cast(tf.size(value, out_type=tf.int64), tf.float64)
@@ -115,7 +115,7 @@ def gradient(
 
 
 def whole_and_share(step: Step, scalar: tf.Tensor, as_loss: bool) -> tuple[Any, Any]:
-    """The one-device value is the first, plus the replicas' sum of the second. Either may be None."""
+    """The one-device value is the first, plus the replicas' sum of the second. None is 0."""
     whole, mean, total = step.terms.split(scalar, as_loss, step.rows() > 0)
     if mean is not None:
         mean = mean * tf.cast(step.fraction(), mean.dtype)

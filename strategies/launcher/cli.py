@@ -10,7 +10,7 @@ from collections.abc import Sequence
 _COMMANDS = {
     "run": "start a script on several workers",
     "doctor": "check the installation, and say how to mend it",
-    "bench": "measure all-reduce on this machine",
+    "bench": "measure all-reduce between workers",
 }
 
 

@@ -48,15 +48,27 @@ class ReplicaContext(tf.distribute.ReplicaContext):
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         """Reduces a nest over all replicas. SUM and MEAN of dense tensors are differentiable."""
         op = parcels.reduce_op_name(reduce_op)
-        inputs = self._as_tensors(value)
-        outputs = self.reduce(op, inputs, "all_reduce", options)
+        outputs = self._differentiable_reduce(op, self._as_tensors(value), "all_reduce", options)
+        return tf.nest.pack_sequence_as(value, outputs)
 
-        def backward(_: list[int], upstream: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+    def _differentiable_reduce(self, op: str, inputs: list[Any], name: str, options: Any) -> Any:
+        outputs, gradient_name = self.reduce(op, inputs, name, options), self._gradient_name(name)
+
+        def backward(upstream: list[tf.Tensor]) -> Sequence[tf.Tensor]:
             if op not in ("SUM", "MEAN"):
                 raise TypeError(f"all_reduce {op} has no gradient. Use tf.stop_gradient on it.")
-            return self._for_gradient().all_reduce(op, upstream, options)
+            return self._for_gradient()._differentiable_reduce(op, upstream, gradient_name, options)
 
-        return tf.nest.pack_sequence_as(value, gradients.attach(inputs, outputs, backward))
+        return gradients.attach(inputs, outputs, backward)
+
+    def _gradient_name(self, name: str) -> str:
+        """Numbered, so that backward passes in unlike orders are an error, not a wrong sum."""
+        place = (
+            "collectives",
+            None if tf.executing_eagerly() else tf.compat.v1.get_default_graph(),
+        )
+        self.notes[place] = self.notes.get(place, 0) + 1
+        return f"the gradient of {name} {self.notes[place]}"
 
     def all_gather(self, value: Any, axis: int, options: Any = None) -> Any:
         """Joins a nest along `axis` in replica order. The lengths along it may differ."""
@@ -67,9 +79,10 @@ class ReplicaContext(tf.distribute.ReplicaContext):
             parcel.add(tf.identity, (tf.shape(inputs[position])[axis][None], parcels.CONCAT))
         results = self.exchange(parcel, options)
         outputs, lengths = results[: len(inputs)], results[len(inputs) :]
+        name = self._gradient_name("all_gather")
 
-        def backward(_: list[int], upstream: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-            totals = self._for_gradient().all_reduce("SUM", upstream, options)
+        def backward(upstream: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+            totals = self._for_gradient()._differentiable_reduce("SUM", upstream, name, options)
             return [
                 gradients.own_slice(total, by_replica, self.global_index, axis)
                 for total, by_replica in zip(totals, lengths, strict=True)

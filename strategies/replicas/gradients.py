@@ -14,12 +14,9 @@ def is_differentiable(value: Any) -> bool:
 def attach(
     inputs: Sequence[Any],
     outputs: Sequence[Any],
-    backward: Callable[[list[int], list[tf.Tensor]], Sequence[tf.Tensor]],
+    backward: Callable[[list[tf.Tensor]], Sequence[tf.Tensor]],
 ) -> list[Any]:
-    """Makes each dense floating-point output depend on its input through `backward` alone.
-
-    `backward` is given those outputs' positions and gradients.
-    """
+    """Makes each dense floating-point output depend on its input through `backward` alone."""
     positions = [i for i, value in enumerate(inputs) if is_differentiable(value)]
     if not positions:
         return list(outputs)
@@ -34,7 +31,7 @@ def attach(
                 tf.zeros_like(result) if grad is None else tf.convert_to_tensor(grad)
                 for grad, result in zip(upstream, results, strict=True)
             ]
-            return [*backward(positions, dense), *[None] * count]
+            return [*backward(dense), *[None] * count]
 
         return results, gradient
 

@@ -52,9 +52,9 @@ class VariableFactory:
                 strategy=kwargs["distribute_strategy"],
             )
             # Without a value it is being loaded, and each worker restores it from the file.
-            if self._initial_values and value is not None and kind is MirroredVariable:
-                if value.dtype.is_numpy_compatible:
-                    self._initial_values.add(variable, value)
+            can_travel = value is not None and value.dtype.is_numpy_compatible
+            if self._initial_values and can_travel and kind is MirroredVariable:
+                self._initial_values.add(variable, value)
         return variable
 
     @contextlib.contextmanager

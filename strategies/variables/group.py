@@ -87,11 +87,12 @@ def _best_known_total(variable: Any) -> tf.Tensor:
     last_parts, total = getattr(variable, "_last_total", (None, None))
     if last_parts is not None and np.array_equal(parts, last_parts):
         return total
-    logger.warning(
-        "The other workers are not saving, so %r is saved with only this worker's part. To save "
-        "it whole, read it on every worker first, or save on every worker.",
-        variable.name,
-    )
+    if np.any(parts):  # A part that is all zeros has just been reset, as have the others.
+        logger.warning(
+            "The other workers are not saving, so %r is saved with only this worker's part. To "
+            "save it whole, read it on every worker first, or save on every worker.",
+            variable.name,
+        )
     if variable.aggregation == tf.VariableAggregation.ONLY_FIRST_REPLICA:
         return parts[0]
     is_mean = variable.aggregation == tf.VariableAggregation.MEAN

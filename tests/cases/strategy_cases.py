@@ -3,6 +3,7 @@
 import copy
 import os
 import traceback
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -308,3 +309,73 @@ def case_object_collectives(strategy):
     strategy.barrier()
     with pytest.raises(RuntimeError, match="Move it out of tf.function"):
         tf.function(strategy.barrier)()
+
+
+def case_compressed_gradients(strategy):
+    """Far beyond half precision's range in both directions, and with an overflow that must show."""
+    count = strategy.num_replicas_in_sync
+    gradient = np.random.default_rng(0).uniform(0.5, 1, 1000).astype("float32")
+    for compression, tolerance in (("fp16", 2e-3), ("bf16", 2e-2)):
+        if strategy.num_workers == 1:
+            return
+        devices = strategy.extended.worker_devices
+        lossy = type(strategy)(devices=devices, compression=compression)
+        for scale in (1e-20, 1.0, 1e30, np.inf):
+            with lossy.scope():
+                weight, optimizer = tf.Variable(tf.zeros(1000)), keras.optimizers.SGD(1.0)
+
+            def step(weight=weight, optimizer=optimizer, grad=gradient * scale):
+                optimizer.apply([tf.constant(grad)], [weight])
+                return context().all_reduce("SUM", tf.constant(gradient))
+
+            exact = local(lossy, tf.function(lossy.run)(step))[0]
+            assert_allclose(exact, count * gradient, 1e-6)
+            assert_allclose(-weight.numpy(), count * gradient * scale, tolerance)
+            if scale == 1:
+                assert not np.allclose(-weight.numpy(), exact, 1e-5), "nothing was compressed"
+                copies = strategy.all_gather_object(weight.numpy())
+                assert_array_equal(copies[0], copies[-1])
+
+
+def case_exchanges_are_few(strategy):
+    if strategy.num_workers == 1:
+        return
+    monitor = strategy._workers.link.monitor
+
+    def exchanges(work):
+        before = monitor.exchanges
+        work()
+        return monitor.exchanges - before
+
+    def create():
+        with strategy.scope():
+            return [tf.Variable(float(i)) for i in range(200)]
+
+    assert exchanges(create) == 1
+    with strategy.scope():
+        weight = tf.Variable([1.0])
+        optimizer = keras.optimizers.SGD(gradient_accumulation_steps=3)
+        optimizer.build([weight])
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile("adam", "mse", metrics=["mae", "mse", keras.metrics.AUC()])
+    step = tf.function(lambda: strategy.run(lambda: optimizer.apply([tf.ones(1)], [weight])))
+    assert exchanges(lambda: [step() for _ in range(6)]) == 2
+
+    def fit(steps):
+        rows = np.zeros((4 * steps, 1))
+        return exchanges(lambda: model.fit(rows, rows, batch_size=4, verbose=0))
+
+    fit(2)
+    assert fit(3) - fit(2) == 4  # The batch, the loss's count, the gradients and the metrics.
+
+
+def case_collectives_are_named_in_the_profiler(strategy):
+    if strategy.num_workers == 1:
+        return
+    folder = Path(os.environ["CASE_DIR"], str(strategy.worker_index))
+    step = tf.function(lambda: strategy.run(lambda: context().all_reduce("MAX", tf.ones(1))))
+    step()
+    with tf.profiler.experimental.Profile(str(folder)):
+        step()
+    (trace,) = folder.rglob("*.xplane.pb")
+    assert b"tfdist all_reduce MAX" in trace.read_bytes()

@@ -1,0 +1,37 @@
+"""The examples and `tfdist bench`, as a user starts them."""
+
+import json
+
+import jobs
+from absl.testing import parameterized
+
+EXAMPLES = jobs.TESTS.parent / "examples"
+
+
+class ExamplesTest(parameterized.TestCase):
+    def tfdist(self, *arguments):
+        result = jobs.launch(arguments, deadline=240, cwd=self.create_tempdir().full_path)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        return result.stdout
+
+    @parameterized.parameters([()], [("--compression", "fp16")])
+    def test_digits(self, options):
+        output = self.tfdist("run", "-n", 2, EXAMPLES / "digits.py", "--epochs", 8, *options)
+        self.assertIn("transport mpi", output)
+        label, _, accuracy = output.splitlines()[-1].partition(": ")
+        self.assertEqual(label, "test accuracy")
+        self.assertGreaterEqual(float(accuracy), 0.95)
+
+    def test_custom_loop(self):
+        output = self.tfdist(
+            "run", "-n", 2, "--transport", "collective", EXAMPLES / "custom_loop.py"
+        )
+        self.assertLess(float(output.split()[-1]), 0.02)
+
+    def test_bench(self):
+        report = json.loads(
+            self.tfdist("bench", "-n", 2, "--sizes", "4,1M", "--seconds", 0.1, "--json")
+        )
+        self.assertEqual((report["workers"], report["transport"]), (2, "mpi"))
+        self.assertEqual([row["bytes"] for row in report["results"]], [4, 1 << 20])
+        self.assertGreater(report["results"][1]["bus_gb_per_s"], 0)
