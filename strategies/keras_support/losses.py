@@ -88,7 +88,11 @@ def additional_loss(original: Callable[..., Any], model: Any, loss: Any) -> Any:
         return original(model, loss)
     loss = tf.convert_to_tensor(loss)
     loss = loss if loss.dtype.is_floating else tf.cast(loss, keras.config.floatx())
-    return step.terms.declare(tf.reduce_sum(loss), "as added")
+    parts = whole_and_share(step, tf.reduce_sum(loss), as_loss=False)
+    readings = zip(parts, ("whole", "sum"), strict=True)
+    return tf.add_n(
+        [step.terms.declare(*reading) for reading in readings if reading[0] is not None]
+    )
 
 
 def total_loss(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -36,6 +36,16 @@ def export(
     return files.write_once(workers, path, lambda: original(self, filepath, *args, **kwargs))
 
 
+def make_folder(
+    original: Callable[..., Any], self: Any, epoch: Any, batch: Any, logs: Any, filepath: str
+) -> Any:
+    """Keras looks for the folder and then makes it, which fails if another worker was quicker."""
+    should_save, folder = original(self, epoch, batch, logs, filepath), os.path.dirname(filepath)
+    if should_save and extended_of(self.model) is not None and folder and files.is_local(folder):
+        os.makedirs(folder, exist_ok=True)
+    return should_save
+
+
 @contextlib.contextmanager
 def whole_accumulators(extended: Extended, model: Any) -> Iterator[None]:
     """Reads what is spread over the workers while they are all here. Only one goes on to write."""

@@ -64,7 +64,7 @@ class Terms:
             _tf.context.context().remove_op_callback(note)
 
     def declare(self, scalar: tf.Tensor, reading: str) -> tf.Tensor:
-        """Settles that a scalar is a "whole", "mean" or "sum", or is to be read "as added"."""
+        """Settles that a scalar is a "whole", a "mean" or a "sum", or stands "in a loss"."""
         self._readings[id(scalar)] = (reading, scalar)
         return scalar
 
@@ -77,13 +77,12 @@ class Terms:
         That is as a sum in a loss (`as_loss`), and as a mean in an added loss or a log.
         """
         reading = self._readings.get(id(scalar), ("",))[0]
-        as_loss = as_loss and reading != "as added"
         op, inputs = self._producer(scalar)
         split = functools.partial(self.split, as_loss=as_loss, has_rows=has_rows)
         if reading in Parts._fields:
             pass
         elif not (sources := self._sources(scalar)):
-            return Parts(whole=self._counted_once(scalar))
+            return Parts(whole=self._counted_once(scalar, as_loss))
         elif op in _ADDITIONS and all(map(_is_scalar, inputs)):
             return functools.reduce(Parts.plus, map(split, _tensors(inputs, scalar)))
         elif op == "Sum" and self._producer(inputs[0])[0] == "Pack" and inputs[0].shape.rank == 1:
@@ -116,23 +115,23 @@ class Terms:
             return None
         apply = {"Mul": tf.multiply, "DivNoNan": tf.math.divide_no_nan}.get(op, tf.divide)
         whole, mean, total = split(term)
-        known = self._readings.get(id(scalar), ("",))[0] == "in a loss"
+        in_loss = as_loss or self._readings.get(id(scalar), ("",))[0] == "in a loss"
         if as_loss:
             self.declare(scalar, "in a loss")
-        elif op != "Mul" and total is not None and not known:
+        if not in_loss and op != "Mul" and total is not None:
             # The divisor may well be the number of this replica's rows.
             mean, total = Parts(mean=mean).plus(Parts(mean=total)).mean, None
         scaled = Parts(mean=mean, sum=total).map(lambda part: apply(part, factor))
-        if (whole is not None or mean is not None) and self._divides_by_replicas(op, factor):
-            return scaled._replace(whole=whole, mean=mean)
+        if in_loss and mean is not None and self._divides_by_replicas(op, factor):
+            scaled = scaled._replace(mean=mean)
         return scaled._replace(whole=None if whole is None else apply(whole, self._shared(factor)))
 
-    def _counted_once(self, scalar: tf.Tensor) -> tf.Tensor:
+    def _counted_once(self, scalar: tf.Tensor, as_loss: bool) -> tf.Tensor:
         """For a term that every replica computes alike, such as a penalty on the weights."""
         op, inputs = self._producer(scalar)
-        if op == "Mul" or op in _DIVISIONS:
+        if as_loss and (op == "Mul" or op in _DIVISIONS):
             term, factor = _tensors(inputs, scalar)
-            if tf.is_tensor(inputs[0]) and self._divides_by_replicas(op, factor):
+            if self._divides_by_replicas(op, factor):
                 return self._shared(term)
         return self._shared(scalar)
 
@@ -175,6 +174,8 @@ class Terms:
             current = waiting.pop()
             op, inputs = self._producer(current)
             reading = self._readings.get(id(current), ("",))[0]
+            if reading == "sum":
+                return {"rows"}
             if reading in ("whole", "mean") or (op == "Mean" and _is_scalar(current)):
                 found.add("whole" if reading == "whole" else "mean")
             elif id(current) in self._data or "Random" in op or op == "Placeholder":
@@ -208,7 +209,7 @@ def _tensors(inputs: Sequence[Any], like: tf.Tensor) -> list[tf.Tensor]:
 @functools.cache
 def _warn_of_doubt(replicas: int) -> None:
     logger.warning(
-        "A loss or a log is divided by %d, which is taken to be the number of replicas. If it is "
+        "A term of a loss is divided by %d, which is taken to be the number of replicas. If it is "
         "a weight that you chose, apply it to the values before their mean is taken.",
         replicas,
     )

@@ -84,7 +84,10 @@ def case_compute_loss_for_tf_distribute(strategy):
             loss = tf.nn.compute_average_loss(errors, global_batch_size=BATCH)
             loss += tf.nn.scale_regularization_loss(0.01 * tf.nn.l2_loss(self.head.kernel))
             loss += tf.reduce_mean(tf.abs(y_pred)) / strategy.num_replicas_in_sync
-            return loss + super().compute_loss(x, y, y_pred, sample_weight)
+            # These weights only happen to be one over the number of replicas.
+            self.add_loss(tf.reduce_mean(y_pred) / 2 + tf.reduce_mean(errors) / 3)
+            compiled_loss = super().compute_loss(x, y, y_pred, sample_weight)
+            return loss + compiled_loss / 2 + compiled_loss / 3
 
     return traced_and_eager(strategy, Model, *regression(31))
 
