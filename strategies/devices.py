@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -20,13 +20,14 @@ def resolve_devices(devices: Sequence[Any] | None) -> tuple[str, ...]:
     ]
     if devices is None:
         return tuple(name for name in available if is_gpu(name)) or (f"{host}/device:CPU:0",)
-    if isinstance(devices, str) or not list(devices):
+    listed = list(devices) if isinstance(devices, Iterable) and not isinstance(devices, str) else []
+    if not listed:
         raise ValueError(
             f"devices must be a non-empty list such as ['GPU:0', 'GPU:1'], not {devices!r}. "
             "Leave it out to use every GPU."
         )
     names: list[str] = []
-    for device in devices:
+    for device in listed:
         try:
             name = _in_full(getattr(device, "name", device), host)
         except (ValueError, AttributeError, TypeError):

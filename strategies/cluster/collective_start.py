@@ -23,7 +23,7 @@ def start_server(addresses: Sequence[str], index: int, source: str, seconds: flo
             "TensorFlow has already started, and its collectives can only be enabled before "
             "that. Move `strategy = strategies.MultiWorkerMirroredStrategy()` to the top of the "
             "program, before any tensor, variable, dataset, model or other strategy is made and "
-            "before tf.config.list_logical_devices() or keras.utils.set_random_seed() is called."
+            "before tf.config.list_logical_devices() is called."
         )
     if ports.is_taken(addresses[index]):
         raise ValueError(

@@ -18,7 +18,7 @@ from strategies.cluster.monitor import Monitor, Wait, describe
 from strategies.cluster.shared_work import SharedWork
 from strategies.cluster.wire import Wire
 
-_GRACE_SECONDS = 4.0
+_GRACE_SECONDS = 3.0
 
 
 class Link:
@@ -62,6 +62,7 @@ class Link:
                 me = self.wire.index
                 cause = f"worker {me} raised {describe(error)} in {wait.operation}."
                 monitor.fail("lost", me, cause)
+                watchdog.raise_if_ctrl_c(error)
                 raise
             finally:
                 monitor.wait = None
@@ -81,6 +82,13 @@ class Link:
             report.note_failure(me, me, f"worker {me} raised {cause}")
         self._bulletin.post("left", exchanges=self.monitor.exchanges, cause=cause)
 
+    def _survivors_have_left(self) -> bool:
+        """The worker at fault may never answer, and without the chief no notice arrives."""
+        culprit = self.monitor.culprit
+        if culprit == 0 and self.wire.index != 0:
+            return True
+        return all(w == culprit or w in self.monitor.departures for w in range(self.wire.size))
+
     def _leave(self, raised: bool) -> None:
         monitor = self.monitor
 
@@ -92,8 +100,10 @@ class Link:
                 self._bulletin.wait_until(all_left, 0.2)
         # Time for the others to read the notices, and after a failure to say what happened.
         troubled = raised or monitor.failure is not None
+        if troubled:
+            self._bulletin.wait_until(self._survivors_have_left, _GRACE_SECONDS)
         if troubled or self.wire.index == 0:
-            self._bulletin.wait_until(all_left, _GRACE_SECONDS if troubled else 1.0)
+            self._bulletin.wait_until(all_left, 1.0)
         if not self.wire.must_outlast_peers():
             self._bulletin.post("gone")
             self._bulletin.wait_until(lambda: self._gone, 1.0)

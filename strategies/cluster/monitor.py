@@ -8,9 +8,11 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from strategies.cluster import report, timeout
+from strategies.cluster import report, saving, timeout
 from strategies.cluster.bulletin import Bulletin, Notice
 from strategies.cluster.wire import Wire
+
+VARIABLE_CREATION = "the creation of variables"
 
 _SUSPICIOUS_SECONDS = 1.0
 _ROLL_CALL_SECONDS = 1.0
@@ -49,11 +51,14 @@ class Monitor:
         self.exchanges = 0
         self.failed_steps = 0
         self.saving = 0
+        self.missing_replicas = ""
         self.failure: tf.errors.OpError | None = None
+        self.culprit: int | None = None
         self.on_failure: list[Callable[[Exception], None]] = [wire.interrupt]
         self.statuses: dict[int, Notice] = {}
         self.departures: dict[int, Notice] = {}
         self._stumbles: dict[int, Notice] = {}
+        self._last_saving: float | None = None
         self._lock = threading.Lock()
         bulletin.on("status", self._note_status)
         bulletin.on("roll call", lambda _: self._post_status())
@@ -93,25 +98,29 @@ class Monitor:
                 report.note_failure(self._wire.index, culprit, cause)
                 # Said at once: the job may be killed before the exception reaches the top.
                 report.logger.error("%s: %s", _ERRORS[kind].__name__, cause)
-                self.failure = _ERRORS[kind](None, None, cause)
+                self.culprit, self.failure = culprit, _ERRORS[kind](None, None, cause)
                 for interrupt in self.on_failure:
                     interrupt(self.failure)
             return self.failure
 
     def _post_status(self) -> None:
-        wait = self.wait
+        wait, saved = self.wait, self._last_saving
         self._bulletin.post(
             "status",
             number=wait.number if wait else self.exchanges,
             tag=wait and wait.tag,
             signature=wait and wait.signature,
-            saving=self.saving > 0,
+            failed_steps=self.failed_steps,
+            since_saving=None if saved is None else time.monotonic() - saved,
+            missing_replicas=self.missing_replicas,
         )
 
     def _note_status(self, notice: Notice) -> None:
         self.statuses[notice["worker"]] = {**notice, "time": time.monotonic()}
 
     def tick(self, elapsed: float, interrupted: bool) -> None:
+        if self.saving or saving.main_thread_is_saving():
+            self._last_saving = time.monotonic()
         wait = self.wait
         if wait is None or self.failure is not None:
             return
@@ -151,19 +160,12 @@ class Monitor:
 
     def _check_signatures(self, wait: Wait) -> None:
         for worker, status in list(self.statuses.items()):
+            if status["failed_steps"] != self.failed_steps:
+                continue  # That explains the tags, and the worker with fewer says so.
             if status["number"] == wait.number and status["tag"] not in (None, wait.tag):
                 self.announce()
                 sides = {self._wire.index: wait.signature, worker: status["signature"]}
-                alike = len(os.path.commonprefix(list(sides.values())))
-                lines = "".join(
-                    f"\n  worker {w}: {_excerpt(sides[w], alike)}" for w in sorted(sides)
-                )
-                self.fail(
-                    "mismatch",
-                    None,
-                    f"The workers are in different collectives:{lines}\nEvery worker must run "
-                    "the same collectives, with the same shapes and dtypes, in the same order.",
-                )
+                self.fail("mismatch", None, _mismatch_message(sides))
 
     def _check_deaths(self, wait: Wait) -> None:
         for worker in self._peers():
@@ -196,8 +198,12 @@ class Monitor:
         if due < wait.timeout:
             wait.warned = True
             report.logger.warning(timeout.warning_message(wait.waited, wait.operation, text))
-        elif any(answers[worker]["saving"] for worker in absent if worker in answers):
-            wait.waited = wait.next_probe = 0
+            return
+        # The clock starts again at the end of a save.
+        ages = [answers[worker]["since_saving"] for worker in absent if worker in answers]
+        since_saving = min((age for age in ages if age is not None), default=wait.timeout)
+        if since_saving < wait.timeout:
+            wait.waited = wait.next_probe = since_saving
         elif self.wait is wait:
             message = timeout.expiry_message(wait.timeout, wait.operation, text)
             self.fail("deadline", absent[0] if absent else None, message)
@@ -207,12 +213,36 @@ class Monitor:
             return [0], "worker 0 (no answer: frozen or cut off)"
         silent = [w for w in self._peers() if w not in answers and w not in self.departures]
         late = [w for w in self._peers() if w in answers and answers[w]["number"] < wait.number]
-        groups = {"no answer: frozen or cut off": silent, "alive, but has not got there": late}
+        groups = {"no answer: frozen or cut off": silent}
+        for worker in late:
+            groups.setdefault(_why_late(answers[worker]), []).append(worker)
         text = " and ".join(f"{report.name_all('worker', w)} ({s})" for s, w in groups.items() if w)
         return silent + late, text or "the network (every worker has got there)"
 
     def _peers(self) -> list[int]:
         return [worker for worker in range(self._wire.size) if worker != self._wire.index]
+
+
+def _why_late(status: Notice) -> str:
+    if status["missing_replicas"]:
+        return f"alive, but its {status['missing_replicas']} has not got there"
+    if status["since_saving"] is not None and status["since_saving"] < 1:
+        return "saving"
+    return "alive, but has not got there"
+
+
+def _mismatch_message(sides: dict[int, str]) -> str:
+    alike = len(os.path.commonprefix(list(sides.values())))
+    lines = "".join(f"\n  worker {w}: {_excerpt(sides[w], alike)}" for w in sorted(sides))
+    if any(signature.startswith(VARIABLE_CREATION) for signature in sides.values()):
+        return (
+            f"The workers build unlike models, or build them at different points:{lines}\nEvery "
+            "worker must create the same variables in the strategy's scope, in one order."
+        )
+    return (
+        f"The workers are in different collectives:{lines}\nEvery worker must run the same "
+        "collectives, with the same shapes and dtypes, in the same order."
+    )
 
 
 def _excerpt(signature: str, position: int) -> str:

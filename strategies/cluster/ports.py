@@ -63,7 +63,8 @@ def ctrl_c_kills() -> Iterator[None]:
 @contextlib.contextmanager
 def warn_if_slow(addresses: Sequence[str]) -> Iterator[None]:
     """Uses a process, because TensorFlow holds the GIL while it waits for the cluster."""
-    timer = subprocess.Popen([sys.executable, "-m", __name__, *addresses], stdin=subprocess.PIPE)
+    command = [sys.executable, "-m", __name__, str(timeout.WARN_AFTER_SECONDS), *addresses]
+    timer = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
     try:
         yield
     finally:
@@ -72,10 +73,9 @@ def warn_if_slow(addresses: Sequence[str]) -> Iterator[None]:
 
 
 if __name__ == "__main__":
+    seconds = float(sys.argv[1])
     # Standard input ends when the worker does.
-    if not select.select([sys.stdin], [], [], timeout.WARN_AFTER_SECONDS)[0]:
-        down = [index for index, address in enumerate(sys.argv[1:]) if not probe(address)]
-        absent = report.name_all("worker", down)
-        report.logger.warning(
-            timeout.warning_message(timeout.WARN_AFTER_SECONDS, "start-up", absent)
-        )
+    if not select.select([sys.stdin], [], [], seconds)[0]:
+        down = [index for index, address in enumerate(sys.argv[2:]) if not probe(address)]
+        absent = report.name_all("worker", down) or "the network"
+        report.logger.warning(timeout.warning_message(seconds, "start-up", absent))

@@ -1,13 +1,12 @@
 """Work that any number of the workers may ask for, such as saving, without a collective."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from strategies.cluster import timeout
+from strategies.cluster import report, timeout
 from strategies.cluster.bulletin import Bulletin, Notice
 from strategies.cluster.monitor import Monitor, describe
 from strategies.cluster.wire import Wire
@@ -76,17 +75,22 @@ class SharedWork:
 
     def _await_work(self, key: tuple[int, str], worker: int, name: str, seconds: float) -> bool:
         """Returns False if the work is left undone."""
-        monitor = self._monitor
-        heard = time.monotonic()
-        while not self._await(lambda: self._seen(key, "done", "failed"), min(2.0, seconds / 4)):
+        monitor, interval = self._monitor, min(2.0, seconds / 4)
+        # Counted in rounds, so that a pause of this process does not count against the other.
+        answer, silence = None, 0.0
+        while not self._await(lambda: self._seen(key, "done", "failed"), interval):
             if monitor.failure is not None or not self._bulletin.is_open:
                 return False
             if self._wire.is_gone(worker):
                 raise monitor.fail("lost", worker, f"worker {worker} died while {name}.")
-            heard = max(heard, monitor.statuses.get(worker, {}).get("time", 0))
-            if time.monotonic() - heard > seconds:
-                message = timeout.expiry_message(seconds, name, f"worker {worker}")
+            previous, answer = answer, monitor.statuses.get(worker)
+            silence = silence + interval if answer is previous else 0.0
+            absent = f"worker {worker} (no answer: frozen or cut off)"
+            if silence >= seconds:
+                message = timeout.expiry_message(seconds, name, absent)
                 raise monitor.fail("deadline", worker, message)
+            if silence - interval < timeout.WARN_AFTER_SECONDS <= silence:
+                report.logger.warning(timeout.warning_message(silence, name, absent))
             self._bulletin.post("roll call")
         for notice in self._seen(key, "failed"):
             message = f"worker {notice['worker']} raised {notice['cause']} while {name}."

@@ -38,6 +38,12 @@ def watch(subject: Watched) -> None:
             _thread.start()
 
 
+def raise_if_ctrl_c(error: BaseException) -> None:
+    """A Ctrl-C that lands while TensorFlow builds an error comes out as a RuntimeError."""
+    if type(error) is RuntimeError and "KeyboardInterrupt" in str(error):
+        raise KeyboardInterrupt from None
+
+
 def _signal_pipe() -> int:
     """Returns a descriptor that receives signal numbers, unless an event loop already does."""
     reader, writer = os.pipe()

@@ -42,6 +42,7 @@ class Mailroom:
         self._failure: Exception | None = None
         self._waited = 0.0
         self._last_seen: list[int] | None = None
+        self._missing = ""
         watchdog.watch(self)
 
     def attend(
@@ -110,6 +111,7 @@ class Mailroom:
             yield
         except BaseException as error:
             self._dirty = True
+            watchdog.raise_if_ctrl_c(error)
             if self._failure is not None and isinstance(error, tf.errors.OpError):
                 raise self._failure from None
             raise
@@ -146,24 +148,37 @@ class Mailroom:
         link = self._workers.link
         if not self._running or (link and link.monitor.wait):
             self._last_seen = None
+            self._note_missing("")
             return
         seen = [int(status.numpy()) for status in self._statuses]
         moving = seen != self._last_seen or max(seen) < _SITE
         self._waited, self._last_seen = 0.0 if moving else self._waited + elapsed, seen
         if moving:
+            self._note_missing("")
             return
         what = list(self._sites)[max(seen) // _SITE - 1]
         absent = [self._first_replica + r for r, status in enumerate(seen) if status < _SITE]
         names = report.name_all("replica", absent) or "the other devices"
-        if interrupted or self._waited >= self._workers.timeout:
-            message = timeout.expiry_message(self._waited, what, names)
+        self._note_missing(names if absent else "")
+        if link and link.monitor.failure is not None:
+            self.interrupt(link.monitor.failure)
+        elif interrupted or self._waited >= self._workers.timeout:
+            message = timeout.expiry_message(self._workers.timeout, what, names)
             message += " Replicas must take the same branch around a collective."
-            self.interrupt(failure := tf.errors.DeadlineExceededError(None, None, message))
+            failure = tf.errors.DeadlineExceededError(None, None, message)
+            if interrupted:
+                failure = tf.errors.CancelledError(None, None, f"Interrupted in {what}.")
+            self.interrupt(failure)
             if not absent:  # They are inside a device collective, which only this can end.
                 collective_start.abort(failure)
         elif self._waited >= timeout.WARN_AFTER_SECONDS and not self._warned:
             self._warned = True
             report.logger.warning(timeout.warning_message(self._waited, what, names))
+
+    def _note_missing(self, names: str) -> None:
+        """Lets the other workers name them. Another strategy's idle mailroom must not erase it."""
+        if names != self._missing and self._workers.link is not None:
+            self._missing = self._workers.link.monitor.missing_replicas = names
 
 
 def _queue() -> Any:

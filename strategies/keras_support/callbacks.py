@@ -45,7 +45,7 @@ def with_one_writer(original: Callable[..., Any], self: Any, *args: Any, **kwarg
     plans = [json.loads(row) for row in workers.gather_bytes(f"Model.{original.__name__}", mine)]
     taken = {path for theirs, _ in plans[: workers.index] for path in theirs}
     if any(theirs for _, theirs in plans) and not isinstance(given, keras.callbacks.CallbackList):
-        call.arguments["callbacks"] = [*callbacks, _ResumeTogether(workers)]
+        call.arguments["callbacks"] = [_EndTogether(workers), *callbacks, _ResumeTogether(workers)]
     with contextlib.ExitStack() as stack:
         for (callback, name), path in zip(logs, paths, strict=True):
             if path in taken:
@@ -68,6 +68,17 @@ def _redirected(callback: Any, attribute: str) -> Iterator[None]:
             setattr(callback, attribute, path)
 
 
+class _EndTogether(keras.callbacks.Callback):
+    """A worker that finds the last backup already deleted would write it again."""
+
+    def __init__(self, workers: Workers) -> None:
+        super().__init__()
+        self._workers = workers
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._workers.barrier("the end of training")
+
+
 class _ResumeTogether(keras.callbacks.Callback):
     """Workers that do not share a folder may have found different backups, or none."""
 
@@ -80,10 +91,11 @@ class _ResumeTogether(keras.callbacks.Callback):
         epochs = [int(row) for row in self._workers.gather_bytes("BackupAndRestore", mine)]
         if len(set(epochs)) == 1:
             return
+        newest = epochs.index(max(epochs))
         build_in_scope(model.optimizer, model.trainable_variables)
         for variable in (*model.weights, *_seed_states(model), *model.optimizer.variables):
             value = [np.asarray(variable.numpy())]
-            variable.assign(self._workers.broadcast_arrays("backup", value, np.argmax(epochs))[0])
+            variable.assign(self._workers.broadcast_arrays("backup", value, newest)[0])
         model._initial_epoch = max(epochs)
 
 

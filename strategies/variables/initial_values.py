@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from strategies import tracing
 from strategies.cluster.link import Link
+from strategies.cluster.monitor import VARIABLE_CREATION
 from strategies.cross_device import encoding
 from strategies.cross_device.workers import Workers
 
@@ -78,7 +79,7 @@ class InitialValues:
         for entry, array in zip(entries, arrays, strict=False):
             entry.zeros = not array.dtype.hasobject and not array.ravel().view(np.uint8).any()
         listing = json.dumps([dataclasses.astuple(entry) for entry in entries]).encode()
-        with self._workers.exchange("the creation of variables", f", from {entries[0]} on") as wire:
+        with self._workers.exchange(VARIABLE_CREATION, f", from {entries[0]} on") as wire:
             rows = encoding.gather_bytes(wire, np.frombuffer(listing, np.uint8))
             listings = [[_Entry(*fields) for fields in json.loads(row.tobytes())] for row in rows]
             for worker, theirs in enumerate(listings):
