@@ -1,0 +1,154 @@
+"""Runs the scenarios of fault_scenarios.py on real workers, with a deadline and clean-up."""
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from absl.testing import parameterized
+
+from strategies.launcher.hosts import free_loopback_addresses
+from strategies.launcher.mpiexec import find_mpiexec
+
+DEADLINE = 90
+TRANSPORTS = ("collective", "mpi")
+_HERE = Path(__file__).resolve().parent
+_FORKSERVER = str(_HERE / "fault_forkserver.py")
+_ENVIRONMENT = {
+    **{k: v for k, v in os.environ.items() if not k.startswith(("TFDIST_", "TF_CONFIG"))},
+    "CUDA_VISIBLE_DEVICES": "",
+    "PYTHONPATH": str(_HERE.parents[1]),
+    "PYTHONUNBUFFERED": "1",
+    "TF_CPP_MIN_LOG_LEVEL": "1",  # TensorFlow's warnings and errors count as unclean output.
+}
+# What TensorFlow says in any program on a machine without a GPU.
+_NO_GPU = re.compile(r".*(InitializeLog|cuInit|Source Location Trace|cuda_status\.cc).*")
+_mpiexec = functools.cache(find_mpiexec)
+
+
+@functools.cache
+def _forkserver():
+    folder = tempfile.mkdtemp(prefix="tfdist-test-")
+    server = subprocess.Popen(
+        [sys.executable, _FORKSERVER, "serve", f"{folder}/socket"],
+        env=_ENVIRONMENT,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    )
+    atexit.register(shutil.rmtree, folder)
+    atexit.register(server.communicate)
+    assert server.stdout.readline() == b"ready\n"
+    return f"{folder}/socket"
+
+
+class Job:
+    """Workers started by mpiexec, by `tfdist run` if it has options, or else with a TF_CONFIG."""
+
+    def __init__(self, folder, transport, scenario, workers=2, tfdist=None, env=(), **arguments):
+        self.folder, self.transport, self.workers = Path(folder), transport, workers
+        self._processes = []
+        script = str(_HERE / "fault_scenarios.py")
+        command = [_FORKSERVER, "run", _forkserver(), script, scenario, json.dumps(arguments)]
+        if tfdist is not None:
+            options = ["-n", str(workers), "--transport", transport, *tfdist]
+            self._start(
+                [sys.executable, "-m", "strategies.launcher", "run", *options, *command], env
+            )
+        elif transport == "mpi":
+            self._start(_mpiexec().command(workers, [sys.executable, "-S", *command]), env)
+        else:
+            cluster = {"worker": free_loopback_addresses(workers)}
+            for index in range(workers):
+                config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
+                variables = {**dict(env), "TF_CONFIG": json.dumps(config)}
+                self._start([sys.executable, "-S", *command], variables)
+
+    def _start(self, command, variables):
+        with open(self.folder / "log-launcher", "ab") as log:
+            process = subprocess.Popen(
+                command,
+                cwd=self.folder,
+                env={**_ENVIRONMENT, **dict(variables)},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        self._processes.append(process)
+
+    def log(self, index):
+        path = self.folder / f"log-{index}"
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    def logs(self):
+        names = [*range(self.workers), "launcher"]
+        return "".join(f"\n--- {name}\n{self.log(name)}" for name in names)
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + DEADLINE
+        while not condition():
+            assert time.monotonic() < deadline, f"The job hangs.{self.logs()}"
+            time.sleep(0.02)
+
+    def read(self, name):
+        self.wait_until((self.folder / name).exists)
+        return json.loads((self.folder / name).read_text())
+
+    def exit_code(self, index):
+        return self.read(f"end-{index}")[0]
+
+    def seconds_from_fault_to_exit(self, index):
+        return self.read(f"end-{index}")[1] - self.read("fault")
+
+    def launcher_code(self):
+        self.wait_until(lambda: self._processes[0].poll() is not None)
+        return self._processes[0].returncode
+
+    def signal(self, index, number):
+        os.kill(self.read(f"pid-{index}"), number)
+
+    def close(self):
+        for process in self._processes:
+            process.send_signal(signal.SIGTERM)
+        for process in self._processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+            process.kill()
+            process.wait()
+        for listing in self.folder.glob("shared-memory-*"):
+            for path in listing.read_text().split():
+                Path(path).unlink(missing_ok=True)
+
+
+class FaultTestCase(parameterized.TestCase):
+    def start(self, transport, scenario, **options):
+        job = Job(self.create_tempdir().full_path, transport, scenario, **options)
+        self.addCleanup(job.close)
+        return job
+
+    def assert_fails(self, job, survivors, *patterns, within=10):
+        """Each of `survivors` says all `patterns` and exits, soon after the fault."""
+        for index in survivors:
+            # mpiexec kills the other ranks as soon as one has exited.
+            allowed = (1, -signal.SIGKILL) if job.transport == "mpi" else (1,)
+            self.assertIn(job.exit_code(index), allowed, job.logs())
+            for pattern in patterns:
+                self.assertRegex(job.log(index), pattern, job.logs())
+            self.assertLess(job.seconds_from_fault_to_exit(index), within, job.logs())
+        if job.transport == "mpi":
+            self.assertNotEqual(job.launcher_code(), 0)
+        self.assertNotIn("UNREACHABLE", job.logs())
+
+    def assert_succeeds(self, job):
+        for index in range(job.workers):
+            self.assertEqual(job.exit_code(index), 0, job.logs())
+            self.assertEqual(_NO_GPU.sub("", job.log(index)).strip(), "", job.logs())
+        self.assertEqual(job.launcher_code(), 0, job.logs())

@@ -1,0 +1,357 @@
+"""What the workers of the fault tests run: `fault_scenarios.py NAME JSON_ARGUMENTS`."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import strategies
+from strategies.cluster import timeout
+from strategies.cluster.discovery import discover
+
+ME = discover().index
+
+
+def publish(name, value):
+    Path(f"{name}.{ME}.draft").write_text(json.dumps(value))
+    os.replace(f"{name}.{ME}.draft", name)
+
+
+def mark_fault():
+    publish("fault", time.time())
+
+
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.02)
+
+
+def use_cpus(count):
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    parts = [tf.config.LogicalDeviceConfiguration()] * count
+    tf.config.set_logical_device_configuration(cpu, parts)
+    return [f"CPU:{index}" for index in range(count)]
+
+
+def join(seconds=None, cpus=1):
+    """A second strategy has the short timeout, which start-up on a busy machine could miss."""
+    devices = use_cpus(cpus)
+    strategy = strategies.MultiWorkerMirroredStrategy(devices=devices)
+    mapped = re.findall(r"/dev/shm/mpich_shm_\w+", Path("/proc/self/maps").read_text())
+    Path(f"shared-memory-{os.getpid()}").write_text("\n".join(mapped))
+    if seconds is None:
+        return strategy
+    strategy.barrier()
+    return strategies.MultiWorkerMirroredStrategy(devices=devices, timeout=seconds)
+
+
+def all_reduce(value):
+    return tf.distribute.get_replica_context().all_reduce("SUM", value)
+
+
+def make_step(strategy, traced):
+    """Returns a step that has run once. It raises before its collective if told to."""
+
+    def on_replica(ok):
+        with tf.control_dependencies([tf.debugging.Assert(ok, ["bad batch 17"])]):
+            return all_reduce(tf.ones(3))
+
+    def step(ok):
+        return strategy.experimental_local_results(strategy.run(on_replica, (ok,)))[0]
+
+    call = tf.function(step, autograph=False) if traced else step
+    np.testing.assert_array_equal(call(tf.constant(True)), [strategy.num_replicas_in_sync] * 3)
+    return lambda ok=True: call(tf.constant(ok))
+
+
+@contextlib.contextmanager
+def must_raise():
+    try:
+        yield
+    except BaseException as error:
+        print("RAISED", type(error).__name__)
+        publish("released", True)
+        raise
+    print("UNREACHABLE")
+
+
+def one_fails(fault, culprit, traced=True, seconds=None, cpus=1, warn_after=60):
+    timeout.WARN_AFTER_SECONDS = warn_after
+    strategy = join(seconds, cpus)
+    step = make_step(strategy, traced)
+    strategy.barrier()
+    if culprit != ME:
+        with must_raise():
+            step()
+        return
+    time.sleep(0.2)  # The others finish the barrier.
+    mark_fault()
+    if fault in ("SIGKILL", "SIGSTOP"):
+        os.kill(os.getpid(), signal.Signals[fault])
+    elif fault == "raises":
+        raise ValueError("bad batch 17")
+    elif fault == "raises in step":
+        step(ok=False)
+    elif fault.startswith("catches"):
+        with contextlib.suppress(tf.errors.InvalidArgumentError):
+            step(ok=False)
+        if fault == "catches and steps":
+            with must_raise():
+                step()
+    elif fault == "leaves":
+        return
+    time.sleep(600)
+
+
+def blocked(traced):
+    """Worker 0 waits in a step for worker 1, which only comes once the job has failed."""
+    strategy = join()
+    step = make_step(strategy, traced)
+    strategy.barrier()
+    if ME == 1:
+        wait_for("released")
+    with must_raise():
+        publish(f"entering-{ME}", True)
+        step()
+
+
+def never_starts(culprit):
+    if culprit == ME:
+        time.sleep(600)
+    timeout.WARN_AFTER_SECONDS = 1
+    mark_fault()
+    with must_raise():
+        strategies.MultiWorkerMirroredStrategy(timeout=3)
+
+
+def unlike_collectives(kind, traced):
+    strategy = join()
+    sides = {
+        "shape": ([tf.ones((2, 3))], [tf.ones((3, 2))]),
+        "size": ([tf.ones(4)], [tf.ones(5)]),
+        "dtype": ([tf.ones(4)], [tf.ones(4, tf.int32)]),
+        "order": ([tf.ones(4), tf.ones(5)], [tf.ones(5), tf.ones(4)]),
+    }[kind]
+
+    def step(values):
+        return strategy.run(lambda: [all_reduce(value) for value in values])
+
+    step = tf.function(step, autograph=False) if traced else step
+    for side in sides:  # So that the transport has met both signatures before.
+        step(side)
+    mark_fault()
+    with must_raise():
+        step(sides[ME % 2])
+
+
+def unlike_models(extra_on=None):
+    strategy = join()
+    mark_fault()
+    with must_raise():
+        with strategy.scope():
+            tf.Variable(tf.ones(2), name="first")
+            tf.Variable(tf.ones((2, 3 + ME * (extra_on is None))), name="kernel")
+            if extra_on == ME:
+                tf.Variable(tf.ones(7), name="extra")
+        strategy.barrier()
+
+
+def branching_step(strategy):
+    def on_replica(limit):
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        return tf.cond(replica < limit, lambda: all_reduce(tf.ones(3)), lambda: tf.zeros(3))
+
+    step = tf.function(lambda limit: strategy.run(on_replica, (limit,)), autograph=False)
+    return lambda limit: strategy.experimental_local_results(step(tf.constant(limit)))
+
+
+def workers_branch(cpus):
+    strategy = join(3, cpus)
+    step = branching_step(strategy)
+    step(strategy.num_replicas_in_sync)
+    mark_fault()
+    with must_raise():
+        step(strategy.num_replicas_in_sync - 1)
+        wait_for("released")
+        strategy.barrier()
+
+
+def replicas_branch():
+    step = branching_step(strategies.MirroredStrategy(use_cpus(2)))
+    for _ in range(2):
+        np.testing.assert_array_equal(step(2), np.full((2, 3), 2))
+        try:
+            step(1)
+        except tf.errors.DeadlineExceededError as error:
+            print(error.message)
+    np.testing.assert_array_equal(step(2), np.full((2, 3), 2))
+
+
+def replicas_blocked():
+    step = branching_step(strategies.MirroredStrategy(use_cpus(2)))
+    step(2)
+    publish("entering-0", True)
+    with must_raise():
+        step(1)
+
+
+def saves_after_failure():
+    strategy = join()
+    with strategy.scope():
+        weight = tf.Variable([1.0, 2.0])
+    step = make_step(strategy, traced=True)
+    if ME == 1:
+        with contextlib.suppress(tf.errors.InvalidArgumentError):
+            step(ok=False)
+    with contextlib.suppress(tf.errors.AbortedError):
+        step()
+        print("UNREACHABLE")
+    path = tf.train.Checkpoint(weight=weight).write("rescue")
+    saved = tf.train.load_variable(path, "weight/.ATTRIBUTES/VARIABLE_VALUE")
+    publish(f"values-{ME}", [weight.numpy().tolist(), saved.tolist()])
+
+
+def saves_after_death(culprit):
+    strategy = join()
+    with strategy.scope():
+        weight = tf.Variable([1.0, 2.0])
+    step = make_step(strategy, traced=True)
+    if culprit == ME:
+        time.sleep(0.2)
+        mark_fault()
+        os.kill(os.getpid(), signal.SIGKILL)
+    try:
+        step()
+    finally:
+        tf.train.Checkpoint(weight=weight).write("rescue")
+        print("READ", weight.numpy())
+
+
+def delays(seconds):
+    """Each worker in turn is slow, and then stops until the test wakes it."""
+    strategy = join(seconds)
+    step = make_step(strategy, traced=True)
+    for culprit in range(2):
+        if culprit == ME:
+            time.sleep(1.3)
+        step()
+        if culprit == ME:
+            time.sleep(0.2)
+            publish(f"pause-{ME}", True)
+            os.kill(os.getpid(), signal.SIGSTOP)
+        np.testing.assert_array_equal(step(), [2, 2, 2])
+
+
+def slow_save():
+    strategy = join(3)
+
+    class Slow(tf.train.experimental.PythonState):
+        def serialize(self):
+            time.sleep(4)
+            return ""
+
+        def deserialize(self, string_value):
+            pass
+
+    if strategy.is_chief:
+        tf.train.Checkpoint(slow=Slow()).write("checkpoint")
+        time.sleep(1.5)
+    strategy.barrier()
+
+
+def shared_save(freezes):
+    """Both workers name the file, and the chief gets there first."""
+    strategy = join(3)
+
+    class Slow(keras.layers.Layer):
+        def save_own_variables(self, store):
+            mark_fault()
+            if freezes:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            time.sleep(4)
+
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((1,)), Slow()])
+    if not strategy.is_chief:
+        wait_for("fault")
+    model.save_weights("model.weights.h5")
+    assert os.path.exists("model.weights.h5")
+
+
+def ends_early(early, seconds=3):
+    strategy = join()
+    with strategy.scope():
+        weight = tf.Variable(1.0)
+    make_step(strategy, traced=True)
+    if early != ME:
+        time.sleep(seconds)
+        assert tf.function(lambda: weight * 2, autograph=False)() == 2
+        tf.train.Checkpoint(weight=weight).write("checkpoint")
+
+
+def port_in_use():
+    port = int(discover().addresses[ME].rpartition(":")[2])
+    with socket.create_server(("127.0.0.1", port)), must_raise():
+        mark_fault()
+        strategies.MultiWorkerMirroredStrategy()
+
+
+def starts_late(after):
+    if after == "seed":
+        keras.utils.set_random_seed(1)
+    else:
+        tf.constant(1.0) + 1
+    mark_fault()
+    make_step(strategies.MultiWorkerMirroredStrategy(), traced=False)
+
+
+def trains(kills):
+    """`kills` gives the place of each attempt's kill. The attempt after those finishes."""
+    strategy = join()
+    restart = int(os.environ["TFDIST_RESTART"])
+    place = kills[restart] if restart < len(kills) else None
+    keras.utils.set_random_seed(1)
+    with strategy.scope():
+        layers = [keras.layers.Dense(8), keras.layers.Dropout(0.5), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((4,)), *layers])
+        model.compile(keras.optimizers.Adam(0.01), "mse")
+    epochs = []
+
+    def on_batch_end(batch, logs):
+        if place == "epoch" and (ME, epochs[-1], batch) == (1, 1, 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def save_half(path, save=model.save_weights, **options):
+        save(path, **options)
+        if epochs[-1] == 2:
+            os.truncate(path, os.path.getsize(path) // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def on_epoch_begin(epoch, logs):
+        epochs.append(epoch)
+        publish(f"epochs-{restart}-{ME}", epochs)
+
+    if place == "save":
+        model.save_weights = save_half
+    x = np.random.default_rng(0).normal(size=(32, 4)).astype("float32")
+    callbacks = [
+        keras.callbacks.BackupAndRestore("backup"),
+        keras.callbacks.LambdaCallback(
+            on_epoch_begin=on_epoch_begin, on_train_batch_end=on_batch_end
+        ),
+    ]
+    model.fit(x, x[:, :1], batch_size=8, epochs=4, shuffle=False, verbose=0, callbacks=callbacks)
+    publish(f"weights-{ME}", [weight.tolist() for weight in model.get_weights()])
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](**json.loads(sys.argv[2]))
