@@ -134,12 +134,34 @@ def _guarded(call: Callable[..., Any]) -> Callable[..., Any]:
         with contextlib.ExitStack() as stack:
             for guard in guards:
                 stack.enter_context(guard.guarding())
+            stack.enter_context(_without_mlir_pass())
             replica = tf.distribute.get_replica_context()
             if hasattr(replica, "out_of_turn"):
                 stack.enter_context(replica.out_of_turn())
             return call(function, *args, **kwargs)
 
     return _call_flat
+
+
+@contextlib.contextmanager
+def _without_mlir_pass() -> Iterator[None]:
+    """Grappler's round trip through MLIR only infers shapes, in most of a first step's time."""
+    context = _tf.context.context()
+    usual = context.function_call_options
+    context.function_call_options = _options_without_mlir(
+        usual.executor_type, usual.config_proto_serialized
+    )
+    try:
+        yield
+    finally:
+        context.function_call_options = usual
+
+
+@functools.cache
+def _options_without_mlir(executor_type: str | None, serialized: bytes) -> Any:
+    config = tf.compat.v1.ConfigProto.FromString(serialized)
+    config.graph_options.rewrite_options.disable_tfg_optimizer = True
+    return _tf.context.FunctionCallOptions(executor_type, config)
 
 
 def _in_program_order(differentiate: Callable[..., Any]) -> Callable[..., Any]:

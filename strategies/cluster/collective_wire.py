@@ -12,13 +12,16 @@ from strategies.cluster import buffers, collective_start, ports
 from tfdist_values import _tf
 
 _GROUP_KEY = 0x74666400
-_CHUNK_BYTES = 8 << 20
+_SEGMENT_BYTES = 1 << 20  # For each worker. Larger messages take fresh pages at every hop.
+_GATHER_UP_TO_BYTES = 512 << 10
+_BROADCAST_BYTES = 4 << 20
 
 
 class CollectiveWire:
     """Implements `Wire`. A collective's key comes from the tag, so unlike calls never meet."""
 
     name = "collective"
+    call_cost = 8 << 20
 
     def __init__(self, addresses: Sequence[str], index: int) -> None:
         self._addresses = addresses
@@ -53,11 +56,16 @@ class CollectiveWire:
             self._keys[identity] = tf.constant(key)
         return {**self._group, "instance_key": self._keys[identity]}
 
-    def sum(self, array: np.ndarray, scratch: bool) -> np.ndarray:
-        step = _CHUNK_BYTES // array.itemsize
-        if array.size <= step:
+    def sum(self, array: np.ndarray) -> np.ndarray:
+        if array.nbytes * self.size <= _GATHER_UP_TO_BYTES:  # It takes half the rounds.
+            rows = self.gather(array.view(np.uint8)).view(array.dtype)
+            with np.errstate(all="ignore"):
+                return rows.sum(axis=0, dtype=array.dtype)
+        chunks = round(array.nbytes / (self.size * _SEGMENT_BYTES))
+        if chunks <= 1:
             return self._sum(array)
-        result = array if scratch else buffers.take(array.size, array.dtype)
+        result = buffers.take(array.size, array.dtype)
+        step = -(-array.size // (chunks * buffers.ALIGNMENT)) * buffers.ALIGNMENT
         for start in range(0, array.size, step):
             result[start : start + step] = self._sum(array[start : start + step])
         return result
@@ -85,8 +93,8 @@ class CollectiveWire:
         return rows._numpy().view(np.uint8).reshape(self.size, -1)[:, : data.size]
 
     def broadcast(self, data: np.ndarray, root: int) -> np.ndarray:
-        for start in range(0, data.size, _CHUNK_BYTES):
-            part = data[start : start + _CHUNK_BYTES]
+        for start in range(0, data.size, _BROADCAST_BYTES):
+            part = data[start : start + _BROADCAST_BYTES]
             words = _words(part)
             with self._on_host():
                 arguments = self._arguments("broadcast", root, part.size)

@@ -16,6 +16,7 @@ VARIABLE_CREATION = "the creation of variables"
 
 _SUSPICIOUS_SECONDS = 1.0
 _ROLL_CALL_SECONDS = 1.0
+_LONG_SAVE_SECONDS = 600.0
 _ERRORS = {
     "deadline": tf.errors.DeadlineExceededError,
     "mismatch": tf.errors.InvalidArgumentError,
@@ -33,6 +34,7 @@ class Wait:
     timeout: float
     waited: float = 0.0
     announced: bool = False
+    forgiven: float = 0.0
     warned: bool = False
     next_probe: float = _SUSPICIOUS_SECONDS
     roll_called: float | None = None
@@ -199,10 +201,13 @@ class Monitor:
             wait.warned = True
             report.logger.warning(timeout.warning_message(wait.waited, wait.operation, text))
             return
-        # The clock starts again at the end of a save.
+        # The clock starts again at the end of a save, unless the save itself seems stuck.
         ages = [answers[worker]["since_saving"] for worker in absent if worker in answers]
         since_saving = min((age for age in ages if age is not None), default=wait.timeout)
-        if since_saving < wait.timeout:
+        if since_saving < wait.timeout and wait.forgiven < max(
+            9 * wait.timeout, _LONG_SAVE_SECONDS
+        ):
+            wait.forgiven += wait.waited - since_saving
             wait.waited = wait.next_probe = since_saving
         elif self.wait is wait:
             message = timeout.expiry_message(wait.timeout, wait.operation, text)

@@ -18,6 +18,7 @@ from strategies.cluster.wire import Wire
 
 _OPERATION = "start-up"
 _orderly = True
+_exit_arranged = False
 
 
 def connect(membership: Membership, seconds: float, comm: Any = None) -> Wire:
@@ -38,10 +39,10 @@ def connect(membership: Membership, seconds: float, comm: Any = None) -> Wire:
 
 
 def _initialize(membership: Membership, seconds: float) -> Any:
+    global _exit_arranged
     import mpi4py
 
-    ours = "mpi4py.MPI" not in sys.modules
-    if ours:
+    if "mpi4py.MPI" not in sys.modules:
         mpi4py.rc.initialize = mpi4py.rc.finalize = False
     from mpi4py import MPI
 
@@ -51,9 +52,10 @@ def _initialize(membership: Membership, seconds: float) -> Any:
         with ctrl_c_kills():
             _init_releasing_the_gil(MPI)
         started.set()
-        atexit.register(_finalize, MPI)
-    elif not ours:
-        atexit.register(_abort_unless_orderly)
+        atexit.register(_finalize, MPI, started_here=True)
+    elif not _exit_arranged:
+        atexit.register(_finalize, MPI, started_here=False)
+    _exit_arranged = True
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise RuntimeError(
             "MPI was started without MPI_THREAD_MULTIPLE, which the fault checks need. Leave "
@@ -114,15 +116,13 @@ def _note_exit(orderly: bool) -> None:
     _orderly = _orderly and orderly
 
 
-def _finalize(mpi: Any) -> None:
-    # A rank that exits without this makes mpiexec end the job, which a failure calls for.
-    if _orderly and not mpi.Is_finalized():
-        mpi.Finalize()
-
-
-def _abort_unless_orderly() -> None:
-    """The program started MPI itself, so mpi4py would finalise it and wait for the stuck ranks."""
-    if not _orderly:
+def _finalize(mpi: Any, started_here: bool) -> None:
+    if _orderly:
+        if started_here and not mpi.Is_finalized():
+            mpi.Finalize()
+    elif not (started_here and report.has_launcher()):
+        # mpi4py's MPI_Finalize would wait for stuck ranks, and if the first rank to exit without
+        # it returns 0, so does mpiexec. `tfdist run` finds the exit code by itself.
         from mpi4py.run import set_abort_status
 
         set_abort_status(1)

@@ -1,5 +1,6 @@
 """The MPI transport. Every wait polls, so that the watchdog can end it."""
 
+import itertools
 import os
 import threading
 import time
@@ -11,7 +12,9 @@ from mpi4py import MPI
 
 from strategies.cluster import buffers
 
-_CHUNK_BYTES = 1 << 20
+_RING_FROM_BYTES = 32 << 10  # For each rank.
+_SEGMENT_BYTES = 1 << 20  # It is still in the cache when it is added.
+_BROADCAST_BYTES = 1 << 26
 _SUBMITTED, _PUBLISHED = 1, 2
 
 
@@ -19,13 +22,13 @@ class MpiWire:
     """Implements `Wire` on two communicators of its own: one for data, one for notices."""
 
     name = "mpi"
+    call_cost = 1 << 20
 
     def __init__(self, data: Any, notices: Any, on_close: Callable[[bool], None]) -> None:
         self._comm, self._notices, self._on_close = data, notices, on_close
         self.index, self.size = data.rank, data.size
         self._error: Exception | None = None
         self._tags, self._extremes = np.empty(2, np.int64), np.empty(2, np.int64)
-        self._half_sums: dict[np.dtype, Any] = {}
         self._notice_lock = threading.Lock()
         self._sends: list[Any] = []
         self._last_notice = 0.0
@@ -41,44 +44,51 @@ class MpiWire:
                 time.sleep(0.01)
             raise self._error
 
-    def sum(self, array: np.ndarray, scratch: bool) -> np.ndarray:
-        result = array if scratch else buffers.take(array.size, array.dtype)
-        source, target, op = array, result, MPI.SUM
-        if array.itemsize == 2:
-            source, target = array.view(np.uint16), result.view(np.uint16)
-            op = self._half_sum(array.dtype)
-        for part in _chunks(array):
-            sent = MPI.IN_PLACE if scratch else source[part]
-            self._wait(self._comm.Iallreduce(sent, target[part], op))
+    def sum(self, array: np.ndarray) -> np.ndarray:
+        result = buffers.take(array.size, array.dtype)
+        # MPI's own needs fewer rounds, but moves more bytes, and has no 16-bit floats.
+        if array.nbytes < self.size * _RING_FROM_BYTES and array.itemsize > 2:
+            self._wait(self._comm.Iallreduce(array, result))
+            return result
+        with np.errstate(all="ignore"):
+            for part in _chunks(array, self.size * _SEGMENT_BYTES):
+                self._sum_on_ring(array[part], result[part])
         return result
 
+    def _sum_on_ring(self, source: np.ndarray, result: np.ndarray) -> None:
+        """Each segment gains a rank's share on each hop, and then goes round once more, whole."""
+        ends = [source.size * rank // self.size for rank in range(self.size + 1)]
+        segments = [slice(*pair) for pair in itertools.pairwise(ends)]
+        segments = segments[self.index :: -1] + segments[: self.index : -1]
+        outgoing = source[segments[0]]
+        for segment in segments[1:]:
+            self._pass_on(outgoing, result[segment])
+            outgoing = np.add(result[segment], source[segment], out=result[segment])
+        for segment in segments[:-1]:
+            self._pass_on(outgoing, result[segment])
+            outgoing = result[segment]
+
+    def _pass_on(self, outgoing: np.ndarray, incoming: np.ndarray) -> None:
+        self._wait(
+            self._comm.Irecv(incoming.view(np.uint8), (self.index - 1) % self.size),
+            self._comm.Isend(outgoing.view(np.uint8), (self.index + 1) % self.size),
+        )
+
     def gather(self, data: np.ndarray) -> np.ndarray:
-        rows = np.empty((self.size, data.size), np.uint8)
+        rows = buffers.take(self.size * data.size, np.uint8).reshape(self.size, -1)
         self._wait(self._comm.Iallgather(data, rows))
         return rows
 
     def broadcast(self, data: np.ndarray, root: int) -> np.ndarray:
-        for part in _chunks(data):
+        for part in _chunks(data, _BROADCAST_BYTES):
             self._wait(self._comm.Ibcast(data[part], root))
         return data
 
-    def _half_sum(self, dtype: np.dtype) -> Any:
-        """MPI has no 16-bit floats, so they travel as integers with an addition of our own."""
-        if dtype not in self._half_sums:
-
-            def add(addend: Any, total: Any, _: Any) -> None:
-                into = np.frombuffer(total, dtype)
-                with np.errstate(all="ignore"):
-                    np.add(into, np.frombuffer(addend, dtype), out=into)
-
-            self._half_sums[dtype] = MPI.Op.Create(add, commute=True)
-        return self._half_sums[dtype]
-
-    def _wait(self, request: Any, spin: float = 0.5) -> None:
+    def _wait(self, *requests: Any, spin: float = 0.5) -> None:
         """Polls flat out for `spin` seconds, and after that without using a core."""
         relax_at = time.monotonic() + spin
         try:
-            while not request.Test():
+            while not MPI.Request.Testall(requests):
                 if self._error is not None:
                     raise self._error
                 if time.monotonic() < relax_at:
@@ -86,7 +96,7 @@ class MpiWire:
                 else:
                     time.sleep(0.0005)
         except BaseException:
-            _abandoned.append(request)
+            _abandoned.extend(requests)
             raise
 
     def interrupt(self, error: Exception) -> None:
@@ -149,7 +159,6 @@ class MpiWire:
 _abandoned: list[Any] = []
 
 
-def _chunks(array: np.ndarray) -> list[slice]:
-    """Pieces that stay in cache, and for which MPI needs no fresh scratch pages."""
-    step = _CHUNK_BYTES // array.itemsize
+def _chunks(array: np.ndarray, chunk_bytes: int) -> list[slice]:
+    step = chunk_bytes // array.itemsize
     return [slice(start, start + step) for start in range(0, array.size, step)]

@@ -23,6 +23,10 @@ def _folder() -> Path | None:
     return Path(folder) if folder else None
 
 
+def has_launcher() -> bool:
+    return _folder() is not None
+
+
 def note_joining(index: int) -> None:
     if folder := _folder():
         with contextlib.suppress(OSError):

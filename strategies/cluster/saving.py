@@ -1,4 +1,4 @@
-"""Tells whether this worker is saving, for which the others wait without a deadline."""
+"""Tells whether this worker is saving, for which the others wait longer than the timeout."""
 
 import sys
 import threading

@@ -15,6 +15,7 @@ class Wire(Protocol):
     name: str
     index: int
     size: int
+    call_cost: int  # The bytes that can be copied in the time that a call takes.
 
     def begin(self, tag: int, on_mismatch: Callable[[], None]) -> None:
         """Starts an exchange. No data may pass between workers that gave unlike tags.
@@ -22,8 +23,8 @@ class Wire(Protocol):
         They block instead, until `interrupt`. A wire that notices calls `on_mismatch` first.
         """
 
-    def sum(self, array: np.ndarray, scratch: bool) -> np.ndarray:
-        """Sums 16, 32 or 64-bit floats or 32 or 64-bit integers. May overwrite a `scratch`."""
+    def sum(self, array: np.ndarray) -> np.ndarray:
+        """Sums 16, 32 or 64-bit floats or 32 or 64-bit integers."""
 
     def gather(self, data: np.ndarray) -> np.ndarray:
         """Returns a row for each worker, given the same number of bytes from each."""

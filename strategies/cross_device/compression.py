@@ -20,11 +20,11 @@ def _in_half_precision(dtype: tf.DType, wire: Wire, bucket: np.ndarray) -> np.nd
     peak = np.maximum(bucket.max(), -bucket.min())
     bound = float(wire.gather(np.array([peak], np.float64).view(np.uint8)).view(np.float64).sum())
     if not math.isfinite(bound):
-        return wire.sum(bucket, scratch=False)  # Loss scaling has to see the overflow.
+        return wire.sum(bucket)  # Loss scaling has to see the overflow.
     scale = 2.0 ** min(15 - math.frexp(bound)[1], 120)
     # TensorFlow's casts are vectorised, and NumPy's are not.
     with _tf.context.eager_mode(), tf.device("CPU:0"):
-        total = wire.sum(tf.cast(as_tensor(bucket) * scale, dtype)._numpy(), scratch=False)
+        total = wire.sum(tf.cast(as_tensor(bucket) * scale, dtype)._numpy())
         return (tf.cast(as_tensor(total), tf.float32) * (1 / scale))._numpy()
 
 

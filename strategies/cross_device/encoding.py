@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from strategies.cluster import buffers
 from strategies.cluster.wire import Wire
 
 _INLINE_BYTES = 248
@@ -76,6 +77,6 @@ def _size(head: np.ndarray) -> int:
 def _padded(data: np.ndarray, size: int) -> np.ndarray:
     """Rounds up by at most an eighth, because TensorFlow keeps a record of every size it meets."""
     step = max(8, 1 << (size.bit_length() - 4))
-    padded = np.zeros(-(-size // step) * step, np.uint8)
-    padded[: data.size] = data
+    padded = buffers.take(-(-size // step) * step, np.uint8)
+    padded[: data.size], padded[data.size :] = data, 0
     return padded

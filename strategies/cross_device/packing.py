@@ -1,9 +1,11 @@
-"""Plans and runs one collective over host arrays: sums in packs, and the rest in one gather."""
+"""Plans and runs one collective between workers: sums in packs, and the rest in one gather."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from strategies.cluster import buffers
 from strategies.cluster.wire import Wire
@@ -13,7 +15,9 @@ from strategies.cross_device.rules import SUM, Rule
 
 DEFAULT_BYTES_PER_PACK = 4 << 20
 
-_ALONE_FROM_BYTES = 1 << 20  # Copying more than this costs more than a call of its own.
+Spec = tuple[np.dtype, tuple[Any, ...]]
+
+_RIDES_ALONG_BYTES = 4 << 10
 _SUMMED_AS = {
     np.dtype(given): np.dtype(summed)
     for given, summed in [
@@ -25,77 +29,114 @@ _SUMMED_AS = {
 
 
 class Pack:
-    """Arrays of one dtype that are summed in one buffer, each on an aligned boundary."""
+    """Values of one dtype that are summed in one buffer. NumPy or the graph may fill it."""
 
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype
-        self.size = 0
-        self.slots: list[tuple[int, slice, tuple[int, ...]]] = []
-        self._gaps: list[np.ndarray | None] = []
+        self.positions: list[int] = []
+        self._shapes: list[tuple[int, ...]] = []
+        self._ends = [0]
+
+    @property
+    def size(self) -> int:
+        return self._ends[-1]
 
     def add(self, position: int, shape: tuple[int, ...]) -> None:
-        count = math.prod(shape)
-        gap = -count % (buffers.ALIGNMENT // self.dtype.itemsize)
-        self.slots.append((position, slice(self.size, self.size + count), shape))
-        self._gaps.append(np.zeros(gap, self.dtype) if gap else None)
-        self.size += count + gap
+        self.positions.append(position)
+        self._shapes.append(shape)
+        self._ends.append(self.size + math.prod(shape))
 
-    def fill(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
-        parts = []
-        for (position, _, _), gap in zip(self.slots, self._gaps, strict=True):
-            parts.append(arrays[position].ravel())
-            if gap is not None:
-                parts.append(gap)
+    def join_arrays(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        parts = [arrays[position].ravel() for position in self.positions]
+        if len(parts) == 1:
+            return parts[0]
         return np.concatenate(parts, out=buffers.take(self.size, self.dtype))
+
+    def split_array(self, flat: np.ndarray) -> list[np.ndarray]:
+        slots = zip(self._ends, self._ends[1:], self._shapes, strict=False)
+        return [flat[start:end].reshape(shape) for start, end, shape in slots]
+
+    def join_tensors(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+        flat = tf.constant([-1])
+        parts = [tensors[position] for position in self.positions]
+        parts = [
+            t if t.shape.rank == 1 else tf.raw_ops.Reshape(tensor=t, shape=flat) for t in parts
+        ]
+        return parts[0] if len(parts) == 1 else tf.concat(parts, 0)
+
+    def split_tensor(self, flat: tf.Tensor) -> list[tf.Tensor]:
+        flat.set_shape([self.size])
+        parts = tf.split(flat, np.diff(self._ends)) if len(self._shapes) > 1 else [flat]
+        constants = {shape: tf.constant(shape, tf.int64) for shape in dict.fromkeys(self._shapes)}
+        return [
+            part if len(shape) == 1 else tf.raw_ops.Reshape(tensor=part, shape=constants[shape])
+            for part, shape in zip(parts, self._shapes, strict=True)
+        ]
 
 
 class Plan:
-    """Everything about a collective that depends only on its shapes and dtypes."""
+    """Everything about a collective that depends only on its shapes and dtypes.
+
+    A pack is closed once it holds `bytes_per_pack`. A value of `alone_from` bytes is not copied.
+    """
 
     def __init__(
-        self, name: str, arrays: Sequence[np.ndarray], rules: Sequence[Rule], bytes_per_pack: int
+        self,
+        name: str,
+        specs: Sequence[Spec],
+        rules: Sequence[Rule],
+        bytes_per_pack: int,
+        alone_from: int,
     ) -> None:
         self._rules = rules
         self.packs: list[Pack] = []
-        self._gathered: list[int] = []
+        self.gathered: list[int] = []
         filling: dict[np.dtype, Pack] = {}
         described = []
-        for position, (array, rule) in enumerate(zip(arrays, rules, strict=True)):
-            dtype = array.dtype
-            shape = rule.shared_shape(array.shape)
-            described.append(f"{'string' if dtype.hasobject else dtype.name} {shape}")
-            if rule != SUM or dtype not in _SUMMED_AS or not array.size:
-                self._gathered.append(position)
+        for position, ((dtype, shape), rule) in enumerate(zip(specs, rules, strict=True)):
+            shared = rule.shared_shape(shape)
+            described.append(f"{'string' if dtype.hasobject else dtype.name} {shared}")
+            if rule != SUM or dtype not in _SUMMED_AS or 0 in shape:
+                self.gathered.append(position)
                 continue
-            pack = filling.get(dtype)
-            alone = array.nbytes >= _ALONE_FROM_BYTES
-            if alone or not pack or pack.size * dtype.itemsize + array.nbytes > bytes_per_pack:
+            pack, size = filling.get(dtype), math.prod(shape) * dtype.itemsize
+            alone = size >= alone_from
+            if alone or not pack or pack.size * dtype.itemsize >= bytes_per_pack:
                 self.packs.append(pack := Pack(dtype))
                 filling.update({} if alone else {dtype: pack})
-            pack.add(position, array.shape)
+            pack.add(position, shape)
         self.signature = f"{name} of {', '.join(described)}" if described else name
         if len(self.packs) > len({pack.dtype for pack in self.packs}):
             self.signature += f" in packs of {bytes_per_pack} bytes"
 
     def run(
-        self, wire: Wire, arrays: Sequence[np.ndarray], compression: Compression | None
+        self, wire: Wire, joined: Sequence[np.ndarray], compression: Compression | None
     ) -> list[np.ndarray]:
-        """The results are views of the buffers that the wire filled."""
-        results = list(arrays)
-        for pack in self.packs:
-            packed = len(pack.slots) > 1
-            flat = pack.fill(arrays) if packed else arrays[pack.slots[0][0]].ravel()
-            if compression is not None and pack.dtype == np.float32:
-                total = compression(wire, flat)
+        """Given each pack's buffer and then the gathered values, returns them combined."""
+        results = list(joined)
+        riders = []
+        for slot, (pack, flat) in enumerate(zip(self.packs, joined, strict=False)):
+            if self.gathered and flat.nbytes <= _RIDES_ALONG_BYTES:
+                riders.append((slot, SUM))
+            elif compression is not None and pack.dtype == np.float32:
+                results[slot] = compression(wire, flat)
             else:
-                total = wire.sum(flat.view(_SUMMED_AS[pack.dtype]), packed).view(pack.dtype)
-            for position, part, shape in pack.slots:
-                results[position] = total[part].reshape(shape)
-        if self._gathered:
-            mine = [arrays[position] for position in self._gathered]
+                results[slot] = wire.sum(flat.view(_SUMMED_AS[pack.dtype])).view(pack.dtype)
+        riders += enumerate((self._rules[i] for i in self.gathered), len(self.packs))
+        if riders:
+            mine = [joined[slot] for slot, _ in riders]
             dtypes = [array.dtype for array in mine]
             rows = encoding.gather_bytes(wire, encoding.encode(mine))
             by_worker = [encoding.decode(row, dtypes) for row in rows]
-            for position, *parts in zip(self._gathered, *by_worker, strict=True):
-                results[position] = self._rules[position].on_arrays(parts)
+            for (slot, rule), *parts in zip(riders, *by_worker, strict=True):
+                results[slot] = rule.on_arrays(parts)
         return results
+
+    def join(self, values: Sequence[Any], join_pack: Any) -> list[Any]:
+        return [join_pack(pack, values) for pack in self.packs] + [values[i] for i in self.gathered]
+
+    def split(self, combined: Sequence[Any], split_pack: Any) -> list[Any]:
+        results = dict(zip(self.gathered, combined[len(self.packs) :], strict=True))
+        for pack, flat in zip(self.packs, combined, strict=False):
+            results.update(zip(pack.positions, split_pack(pack, flat), strict=True))
+        return [results[position] for position in range(len(results))]

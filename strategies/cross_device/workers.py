@@ -1,6 +1,7 @@
 """Collectives between workers: one contribution from each process, eagerly or in a graph."""
 
 import contextlib
+import functools
 import pickle
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -10,16 +11,17 @@ import numpy as np
 import tensorflow as tf
 
 from strategies import tracing
+from strategies.cluster import watchdog
 from strategies.cluster.collective_wire import as_tensor
 from strategies.cluster.link import Link
 from strategies.cluster.wire import Wire
 from strategies.cross_device import encoding
 from strategies.cross_device.compression import Compression
-from strategies.cross_device.packing import DEFAULT_BYTES_PER_PACK, Plan
+from strategies.cross_device.packing import DEFAULT_BYTES_PER_PACK, Pack, Plan, Spec
 from strategies.cross_device.rules import Rule
 from tfdist_values import _tf
 
-_MAX_PLANS = 256
+_cached_plan = functools.lru_cache(maxsize=256)(Plan)
 
 
 class Workers:
@@ -30,7 +32,6 @@ class Workers:
     ) -> None:
         self.link, self.timeout, self._compression = link, timeout, compression
         self.index, self.size = (link.wire.index, link.wire.size) if link else (0, 1)
-        self._plans: dict[tuple, Plan] = {}
 
     @property
     def host(self) -> str:
@@ -50,16 +51,10 @@ class Workers:
     ) -> list[np.ndarray]:
         if self.link is None:
             return list(arrays)
-        compression = self._compression if is_gradient else None
-        key = (name, bytes_per_pack, *rules, *[(array.dtype, array.shape) for array in arrays])
-        plan = self._plans.get(key)
-        if plan is None:
-            if len(self._plans) >= _MAX_PLANS:
-                del self._plans[next(iter(self._plans))]
-            label = name if compression is None else f"{name} (compressed)"
-            plan = self._plans[key] = Plan(label, arrays, rules, bytes_per_pack)
-        with self.exchange(plan.signature) as wire:
-            return plan.run(wire, arrays, compression)
+        specs = [(array.dtype, array.shape) for array in arrays]
+        plan = self._plan(name, specs, rules, is_gradient, bytes_per_pack)
+        combined = self._run(plan, is_gradient, plan.join(arrays, Pack.join_arrays))
+        return plan.split(combined, Pack.split_array)
 
     def combine(
         self,
@@ -71,15 +66,36 @@ class Workers:
     ) -> list[tf.Tensor]:
         if self.link is None:
             return list(tensors)
+        if not tf.executing_eagerly() and (specs := _static_specs(tensors, rules)):
+            # The graph packs a tensor in a fifth of the time that Python takes.
+            plan = self._plan(name, specs, rules, is_gradient, bytes_per_pack)
+            with tf.device(self.host):
+                joined = plan.join(tensors, Pack.join_tensors)
+                run = functools.partial(self._run, plan, is_gradient)
+                combined = self.on_host(name, run, joined, [tensor.dtype for tensor in joined])
+                results = plan.split(combined, Pack.split_tensor)
+        else:
 
-        def combine(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-            return self.combine_arrays(name, arrays, rules, is_gradient, bytes_per_pack)
+            def combine(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+                return self.combine_arrays(name, arrays, rules, is_gradient, bytes_per_pack)
 
-        results = self.on_host(name, combine, tensors, [tensor.dtype for tensor in tensors])
+            results = self.on_host(name, combine, tensors, [tensor.dtype for tensor in tensors])
         if not tf.executing_eagerly():
             for result, tensor, rule in zip(results, tensors, rules, strict=True):
                 result.set_shape(rule.result_shape(tensor.shape))
         return results
+
+    def _plan(
+        self, name: str, specs: list[Spec], rules: Sequence[Rule], is_gradient: bool, limit: int
+    ) -> Plan:
+        if is_gradient and self._compression is not None:
+            name += " (compressed)"
+        assert self.link is not None
+        return _cached_plan(name, tuple(specs), tuple(rules), limit, self.link.wire.call_cost)
+
+    def _run(self, plan: Plan, is_gradient: bool, joined: Sequence[np.ndarray]) -> list[np.ndarray]:
+        with self.exchange(plan.signature) as wire:
+            return plan.run(wire, joined, self._compression if is_gradient else None)
 
     def on_host(
         self,
@@ -165,6 +181,7 @@ class _Order:
         try:
             yield
         except BaseException as error:
+            watchdog.raise_if_ctrl_c(error)
             # TensorFlow reports whatever a callback raised as an UnknownError.
             if monitor.failure is not None and isinstance(error, tf.errors.OpError):
                 raise monitor.failure from None
@@ -182,6 +199,19 @@ def _order_of(workers: Workers) -> _Order:
     if workers.link not in _orders:
         _orders[workers.link] = _Order(workers.link, workers.host)
     return _orders[workers.link]
+
+
+def _static_specs(tensors: Sequence[tf.Tensor], rules: Sequence[Rule]) -> list[Spec] | None:
+    """Returns None unless the trace knows every size on which the workers must agree."""
+    specs = []
+    for tensor, rule in zip(tensors, rules, strict=True):
+        if tensor.shape.rank is None:
+            return None
+        shape = rule.shared_shape(tensor.shape)
+        if shape.count(None) > (rule.kind == "CONCAT"):
+            return None
+        specs.append((np.dtype(tensor.dtype.as_numpy_dtype), shape))
+    return specs
 
 
 def _adopt(array: np.ndarray, dtype: tf.DType) -> tf.Tensor:

@@ -61,6 +61,7 @@ HOOKS = (
     Hook(_NORM, "_moments", "self inputs mask", layers.moments),
     Hook("keras:Variable", "assign_add", "self value", layers.add_to_variable),
     Hook("keras:Variable", "assign_sub", "self value", layers.add_to_variable),
+    Hook("keras.layers:Embedding", "call", "self inputs", layers.look_up),
     Hook("keras.random:SeedGenerator", "next", "self", layers.next_seed),
     Hook(_LAYER, "_maybe_build", "self", layers.build_for_all_replicas),
     Hook(_LAYER, "add_loss", "self loss", layers.with_own_losses),

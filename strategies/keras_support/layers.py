@@ -92,6 +92,14 @@ def add_to_variable(original: Callable[..., Any], self: Any, value: Any) -> Any:
     return write(tf.broadcast_to(tf.cast(value, variable.dtype), variable.shape))
 
 
+def look_up(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """After a sparse update, TensorFlow would copy the whole table for Keras to take a few rows."""
+    table = getattr(self._embeddings, "_value", None) if self.built else None
+    if isinstance(table, MirroredVariable) and table.trainable and one_of_several() is not None:
+        tf.raw_ops.DisableCopyOnRead(resource=table.handle)
+    return original(self, *args, **kwargs)
+
+
 def next_seed(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     """The state stays the same everywhere, so it saves and restores on any number of replicas."""
     seed, replica = original(self, *args, **kwargs), one_of_several()

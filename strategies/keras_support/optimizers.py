@@ -1,7 +1,7 @@
 """Sums gradients before an optimizer clips them or looks for overflow."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -74,16 +74,23 @@ def _prepare(replica: ReplicaContext, optimizer: Any, variables: Sequence[Any]) 
                 "strategy's scope, so the replicas cannot update it together. Create the model "
                 "and the optimizer inside `with strategy.scope():`."
             )
-    if not optimizer.built and variables:
-        with _for_all_replicas(replica), keras.name_scope(optimizer.name, caller=optimizer):
-            optimizer.build(variables)
-        optimizer.built = True
+    if optimizer.built or not variables:
+        return
+    # A loss that was scaled before the build has the initial scale as a constant in its trace.
+    trace_again = type(optimizer).scale_loss is not keras.optimizers.Optimizer.scale_loss
 
+    def creator(next_creator: Callable[..., Any], **options: Any) -> Any:
+        """A `tf.function` that sees a variable being created traces every replica once more."""
+        return next_creator(**{**options, "experimental_enable_variable_lifting": trace_again})
 
-@contextlib.contextmanager
-def _for_all_replicas(replica: ReplicaContext) -> Iterator[None]:
-    with tf.init_scope(), replica.in_mode("setting up"):
-        yield
+    with (
+        tf.init_scope(),
+        replica.in_mode("setting up"),
+        tf.variable_creator_scope(creator),
+        keras.name_scope(optimizer.name, caller=optimizer),
+    ):
+        optimizer.build(variables)
+    optimizer.built = True
 
 
 def clip(original: Callable[..., Any], self: Any, grads: Any) -> Any:

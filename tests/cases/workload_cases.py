@@ -305,7 +305,7 @@ def case_every_row_once_with_unseeded_shuffles(strategy):
 
         def train_step(self, data):
             self.seen.assign_add(tf.reduce_sum(tf.one_hot(tf.nest.flatten(data)[0], 26), 0))
-            return {}
+            return {"total": tf.reduce_sum(self.seen)}
 
     class Shuffled(keras.utils.PyDataset):
         order = ids

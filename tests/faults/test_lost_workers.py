@@ -94,8 +94,7 @@ class LostWorkerTest(FaultTestCase):
     def test_ctrl_c_in_a_blocked_collective(self, transport, traced):
         job = self.start(transport, "blocked", traced=traced)
         self.interrupt(job)
-        if not traced:
-            self.assertIn("RAISED KeyboardInterrupt", job.log(0))
+        self.assertIn("RAISED KeyboardInterrupt", job.log(0))
         self.assertRegex(job.log(1), "worker 0 (was interrupted|raised KeyboardInterrupt) in all_")
 
     def test_ctrl_c_while_replicas_wait_for_each_other(self):

@@ -1,0 +1,189 @@
+"""Makes the tables and the plot of docs/performance.md.
+
+python benchmarks/compare.py [--horovod PREFIX] [--rounds 3] [SECTION...]
+"""
+
+import argparse
+import collections
+import os
+import platform
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import cost_model
+import network
+import numpy as np
+import systems
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
+LABELS = {"16": "all-reduce, 16 MiB", "64": "all-reduce, 64 MiB"}
+STEPS = ("traced:16:12", "traced:64:3", "traced:mlp:12", "traced:deep:100", "traced:embed:30")
+EAGER = ("eager:16:5", "eager:mlp:3", "eager:deep:3", "eager:embed:5")
+MLP_MIB, MLP_BUCKETS = 16, 4
+
+
+def in_turn(rounds: int, runs: dict[str, Callable[[], dict]]) -> dict[str, dict[str, Any]]:
+    """Returns each job's median over the rounds, by the name of the run."""
+    samples: dict[str, dict[str, list]] = {name: collections.defaultdict(list) for name in runs}
+    for position in range(rounds):
+        for name, run in runs.items():
+            results = run()
+            print(f"round {position + 1}, {name}: {results}", flush=True)
+            for job, value in results.items():
+                samples[name][job].append(value)
+    return {
+        name: {job: np.median(values, axis=0) for job, values in jobs.items()}
+        for name, jobs in samples.items()
+    }
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    def cell(value: Any) -> str:
+        return value if isinstance(value, str) else f"{value:.{1 if value < 100 else 0}f}"
+
+    lines = [header, ["---"] * len(header), *([*map(cell, row)] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def by_job(results: dict[str, dict[str, Any]]) -> str:
+    def label(job: str) -> str:
+        mode, what = job.split(":")
+        return LABELS.get(what, what) + {"traced": "", "first": ", first step"}.get(
+            mode, f", {mode}"
+        )
+
+    jobs = next(iter(results.values()))
+    rows = ([label(job), *(times[job] for times in results.values())] for job in jobs)
+    return table(["Job, ms", *results], rows)
+
+
+def runs_of(names: dict[str, str], jobs: Sequence[str], **options: str) -> dict[str, Callable]:
+    return {k: lambda v=v: systems.run(v, jobs, **options) for k, v in names.items()}
+
+
+def workers(args: argparse.Namespace) -> str:
+    names = {"Ours, MPI": "ours/mpi", "Ours, collectives": "ours/collective"}
+    names |= {"Stock": "stock/collective", **({"Horovod": "horovod"} if args.horovod else {})}
+    results = in_turn(
+        args.rounds, runs_of({**names, "Limit": "limit"}, STEPS, horovod=args.horovod)
+    )
+    plot(results)
+    return by_job(results)
+
+
+def plot(results: dict[str, dict[str, float]]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 2.4), layout="constrained")
+    for axes, job in zip(
+        figure.subplots(1, len(STEPS), sharey=True), results["Stock"], strict=True
+    ):
+        colours = ["tab:blue" if name.startswith("Ours") else "tab:gray" for name in results]
+        bars = axes.barh(list(results), [times[job] for times in results.values()], color=colours)
+        axes.bar_label(bars, fmt="%.3g", padding=2)
+        axes.margins(x=0.25)
+        what = job.partition(":")[2]
+        axes.set(title=LABELS.get(what, what), xlabel="ms")
+    axes.invert_yaxis()
+    figure.savefig(PAGE.with_suffix(".png"), dpi=90)
+
+
+def eager(args: argparse.Namespace) -> str:
+    names = {"Ours, collectives": "ours/collective", "Stock": "stock/collective"}
+    return by_job(in_turn(args.rounds, runs_of(names, EAGER)))
+
+
+def devices(args: argparse.Namespace) -> str:
+    names = {"Ours": "ours/devices=2", "Stock": "stock/devices=2"}
+    return by_job(in_turn(args.rounds, runs_of(names, STEPS + EAGER)))
+
+
+def first_step(args: argparse.Namespace) -> str:
+    names = {"Ours": "ours/devices=8", "Stock": "stock/devices=8"}
+    return by_job(in_turn(args.rounds, runs_of(names, ["first:deep:1"])))
+
+
+def fit(args: argparse.Namespace) -> str:
+    names = {"MPI": "ours/mpi", "Collectives": "ours/collective", "No exchange": "limit"}
+    jobs = ["traced:mlp:20", "fit:mlp:20", "traced:tiny:200", "fit:tiny:200"]
+    return by_job(in_turn(args.rounds, runs_of(names, jobs)))
+
+
+def growth(args: argparse.Namespace) -> str:
+    """Each model has a process of its own, as peak memory never falls."""
+    rows = []
+    for model in ("mlp", "mlp*10", "narrow", "narrow*10"):
+        names = {"ours": "ours/mpi", "limit": "limit"}
+        results = in_turn(args.rounds, runs_of(names, [f"memory:{model}:5"]))
+        (ours_ms, ours_mib), (ms, mib) = (results[name][f"memory:{model}"] for name in names)
+        rows.append([model.replace("*", " × "), ours_ms, ms, ours_mib, mib])
+    return table(["Model", "MPI, ms", "No exchange, ms", "MPI, MiB", "No exchange, MiB"], rows)
+
+
+def over_tcp(args: argparse.Namespace) -> str:
+    choices = {
+        "Buckets of 4 MiB (default)": [],
+        "Buckets of 8 MiB": [f"--bytes-per-pack={8 << 20}"],
+        "One bucket: no overlap": [f"--bytes-per-pack={1 << 30}"],
+        "fp16": ["--compression=fp16"],
+        "bf16": ["--compression=bf16"],
+    }
+    sizes = (0, 0.25, 1, 4)
+    with network.link("1gbit") as names:
+        runs = {k: lambda o=o: network.run(names, ["traced:mlp:8"], *o) for k, o in choices.items()}
+        results = in_turn(args.rounds, runs)
+        times = network.run(names, [f"traced:{size}:10" for size in sizes])
+    model = cost_model.Network.fit(dict(zip(sizes, times.values(), strict=True)))
+    compute = systems.run("limit", ["traced:mlp:12"])["traced:mlp"]
+    counts = (8, 32, 128, 512)
+    projected = [
+        [
+            f"{32 * factor} rows a worker",
+            *(f"{model.efficiency(compute * factor, MLP_MIB, n, MLP_BUCKETS):.0%}" for n in counts),
+        ]
+        for factor in (1, 10, 100)
+    ]
+    return "\n\n".join(
+        [
+            table(["mlp step", "ms"], ([k, *times.values()] for k, times in results.items())),
+            f"**A projection, not a measurement.** Fitted on that link: {model.latency_ms:.2f} ms "
+            f"a round, {model.ms_per_mib:.1f} ms a MiB, and {compute:.0f} ms of computation for "
+            "32 rows, taken to grow with the rows.",
+            table(["Share of perfect scaling", *(f"{n} workers" for n in counts)], projected),
+        ]
+    )
+
+
+def hardware(_: argparse.Namespace) -> str:
+    from importlib.metadata import version
+
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    packages = ", ".join(f"{name} {version(name)}" for name in ("tensorflow", "keras", "mpich"))
+    cores = len(os.sched_getaffinity(0))
+    return f"{cores} cores of {model[1] if model else platform.machine()}; {packages}."
+
+
+SECTIONS = {
+    section.__name__: section
+    for section in (hardware, workers, eager, devices, first_step, fit, growth, over_tcp)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"some of {', '.join(SECTIONS)}")
+    parser.add_argument("--horovod", default="", help="the prefix of an environment with Horovod")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(SECTIONS):
+        parser.error(f"there is no section {unknown.pop()!r}")
+    for name in args.sections or SECTIONS:
+        text = SECTIONS[name](args)
+        before, marker, rest = PAGE.read_text().partition(f"<!-- {name} -->\n")
+        PAGE.write_text(f"{before}{marker}{text}\n{rest[rest.index('<!-- end -->') :]}")
+
+
+if __name__ == "__main__":
+    main()

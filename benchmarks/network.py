@@ -1,0 +1,45 @@
+"""Times two MPI workers that talk over a rate-limited TCP link between network namespaces.
+
+It needs root and iproute2. `compare.py` calls it.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+
+import systems
+
+ADDRESSES = ("10.213.0.1", "10.213.0.2")
+# Hydra's ranks reach it through an inherited socket, so each can enter a namespace of its own.
+OVER_TCP = {"MPIR_CVAR_NOLOCAL": "1", "FI_PROVIDER": "tcp", "MPIR_CVAR_CH4_NETMOD": "ofi"}
+
+
+def ip(*arguments: str) -> None:
+    subprocess.run(["ip", *arguments], check=True)
+
+
+@contextlib.contextmanager
+def link(rate: str) -> Iterator[list[str]]:
+    """Yields two namespaces that are joined by a link of that rate, such as "1gbit"."""
+    names = [f"tfdist-bench-{os.getpid()}-{side}" for side in range(2)]
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            ip("netns", "add", name)
+            stack.callback(ip, "netns", "delete", name)
+        ip("-n", names[0], "link", "add", "wire", "type", "veth", "peer", "wire", "netns", names[1])
+        for name, address in zip(names, ADDRESSES, strict=True):
+            ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
+            for device in ("lo", "wire"):
+                ip("-n", name, "link", "set", device, "up")
+            shape = ["tbf", "rate", rate, "burst", "128k", "latency", "100ms"]
+            ip("netns", "exec", name, "tc", "qdisc", "add", "dev", "wire", "root", *shape)
+        yield names
+
+
+def run(names: Sequence[str], jobs: Sequence[str], *options: str) -> dict:
+    worker = [sys.executable, systems.WORKER, "ours", *jobs, *options]
+    first, second = (["-n", "1", "ip", "netns", "exec", name, *worker] for name in names)
+    settings = {**OVER_TCP, "FI_TCP_IFACE": "wire", "TF_NUM_INTEROP_THREADS": "2"}
+    return systems.collect([([systems.MPIEXEC, *first, ":", *second], settings)])

@@ -1,0 +1,71 @@
+"""Starts `worker.py` under each of the systems that are compared."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from strategies.cluster.ports import free_port
+
+WORKER = str(Path(__file__).with_name("worker.py"))
+MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
+DEADLINE = 1800
+ENVIRONMENT = {
+    **os.environ,
+    "BENCHMARK_CORES": json.dumps(sorted(os.sched_getaffinity(0))),
+    "CUDA_VISIBLE_DEVICES": "",
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+}
+
+
+def run(system: str, jobs: Sequence[str], *options: str, horovod: str = "") -> dict:
+    """`system` is horovod, limit, or ours or stock followed by /mpi, /collective or /devices=N."""
+    name, _, how = system.partition("/")
+    command = [sys.executable, WORKER, name, *jobs, *options]
+    if name == "horovod":
+        settings = {
+            "HOROVOD_CYCLE_TIME": "0.5",
+            "OMPI_ALLOW_RUN_AS_ROOT": "1",
+            "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+            "OMPI_MCA_rmaps_base_oversubscribe": "1",
+            "PATH": f"{horovod}/bin{os.pathsep}{os.environ['PATH']}",
+        }
+        launch = [f"{horovod}/bin/mpiexec", "-n", "2", f"{horovod}/bin/python"]
+        return collect([([*launch, *command[1:]], settings)])
+    if how.startswith("devices="):
+        return collect([([*command, f"--{how}"], {})])
+    if how != "collective":
+        return collect([([MPIEXEC, "-n", "2", *command], {})])
+    cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
+    tasks = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
+    return collect(
+        [
+            (command, {"TF_CONFIG": json.dumps(t), "BENCHMARK_RANK": str(i)})
+            for i, t in enumerate(tasks)
+        ]
+    )
+
+
+def collect(commands: Sequence[tuple[list[str], dict[str, str]]]) -> dict:
+    """Runs the processes together, and returns what the first reports."""
+    processes = [
+        subprocess.Popen(
+            command,
+            env={**ENVIRONMENT, **settings},
+            text=True,
+            stdout=subprocess.DEVNULL if position else subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        for position, (command, settings) in enumerate(commands)
+    ]
+    try:
+        output = processes[0].communicate(timeout=DEADLINE)[0]
+    finally:
+        for process in processes:
+            process.terminate()
+            process.wait()
+    if "RESULT " not in output:
+        raise RuntimeError(f"{commands[0][0]} failed:\n{output[-3000:]}")
+    return json.loads(output.partition("RESULT ")[2].splitlines()[0])

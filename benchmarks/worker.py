@@ -1,0 +1,215 @@
+"""One process of a benchmark: times the named jobs under one system, and prints JSON.
+
+`compare.py` starts it. It also runs on the TensorFlow 2.15 that Horovod needs.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import resource
+import statistics
+import time
+
+import numpy as np
+
+ROWS = 32  # For each replica.
+MIB = 1 << 20
+
+
+def pin_to_own_core() -> int:
+    """Comes before TensorFlow sizes its thread pools."""
+    names = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "BENCHMARK_RANK")
+    rank = next((int(os.environ[name]) for name in names if name in os.environ), None)
+    if rank is not None:
+        cores = json.loads(os.environ["BENCHMARK_CORES"])
+        os.sched_setaffinity(0, {cores[rank % len(cores)]})
+    return rank or 0
+
+
+RANK = pin_to_own_core()
+
+import tensorflow as tf  # noqa: E402
+
+keras = tf.keras
+
+
+class NoExchange:
+    """The limit: each process trains alone."""
+
+    replicas = 1
+
+    def scope(self):
+        return contextlib.nullcontext()
+
+    def run(self, step, *args):
+        return step(*args)
+
+    def spread(self, value):
+        return value
+
+    def gradients(self, tape, loss, variables):
+        return tape.gradient(loss, variables)
+
+
+class Horovod(NoExchange):
+    def __init__(self):
+        import horovod.tensorflow as hvd
+
+        hvd.init()
+        self.hvd = hvd
+
+    def gradients(self, tape, loss, variables):
+        return self.hvd.DistributedGradientTape(tape).gradient(loss, variables)
+
+    def all_reduce(self, value):
+        return self.hvd.allreduce(value, op=self.hvd.Sum)
+
+
+class Strategy(NoExchange):
+    def __init__(self, strategy):
+        self.strategy, self.scope = strategy, strategy.scope
+        self.replicas = strategy.num_replicas_in_sync
+
+    def run(self, step, *args):
+        return self.strategy.run(step, args)
+
+    def spread(self, value):
+        return self.strategy.run(lambda: tf.identity(value))
+
+    def all_reduce(self, value):
+        # Stock finds its destination from the tensor's device, which an argument lacks.
+        return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(value))
+
+
+def make_system(args):
+    if args.devices > 1:
+        parts = [tf.config.LogicalDeviceConfiguration()] * args.devices
+        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
+    if args.system in ("limit", "horovod"):
+        return {"limit": NoExchange, "horovod": Horovod}[args.system]()
+    library, extra = tf.distribute, {}
+    if args.system == "ours":
+        import strategies
+
+        library, extra = strategies, {"compression": args.compression}
+    if args.devices > 1:
+        return Strategy(library.MirroredStrategy([f"CPU:{i}" for i in range(args.devices)]))
+    options = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=args.bytes_per_pack)
+    return Strategy(library.MultiWorkerMirroredStrategy(communication_options=options, **extra))
+
+
+def make_model(name):
+    """Returns a model, its optimizer, and one replica's input. NAME*N has N times the layers."""
+    kind, _, factor = name.partition("*")
+    rng = np.random.default_rng(RANK)
+    if kind == "embed":
+        stack = [keras.layers.Embedding(100_000, 64), keras.layers.GlobalAveragePooling1D()]
+        model = keras.Sequential([keras.Input((32,), dtype="int32"), *stack, keras.layers.Dense(1)])
+        return model, keras.optimizers.SGD(0.01), rng.integers(0, 100_000, (ROWS, 32), "int32")
+    depth, width = {"mlp": (4, 1024), "deep": (60, 64), "narrow": (10, 64), "tiny": (1, 8)}[kind]
+    stack = [keras.layers.Dense(width, "tanh") for _ in range(depth * int(factor or 1))]
+    model = keras.Sequential([keras.Input((width,)), *stack])
+    return model, keras.optimizers.Adam(1e-4), rng.normal(size=(ROWS, width)).astype("float32")
+
+
+def training_step(system, name, eager=False):
+    with system.scope():
+        model, optimizer, x = make_model(name)
+    x = system.spread(tf.constant(x))
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(model(x) - 0.5))
+        variables = model.trainable_variables
+        gradients = system.gradients(tape, loss, variables)
+        optimizer.apply_gradients(zip(gradients, variables))  # noqa: B905, for Python 3.9
+        return loss
+
+    def run(x):
+        return system.run(step, x)
+
+    function = run if eager else tf.function(run)
+    return lambda: function(x)
+
+
+def all_reduce(system, size, eager=False):
+    if type(system) is NoExchange:
+        from mpi4py import MPI
+
+        sent, received = np.ones((2, size // 4), "float32")
+        return lambda: MPI.COMM_WORLD.Allreduce(sent, received)
+    value = system.spread(tf.ones(size // 4))
+
+    def run(x):
+        return system.run(system.all_reduce, x)
+
+    function = run if eager else tf.function(run)
+    return lambda: function(value)
+
+
+def timed(function):
+    start = time.perf_counter()
+    function()
+    return (time.perf_counter() - start) * 1e3
+
+
+def median_ms(function, count):
+    """Every process makes the same number of calls, as collectives require."""
+    for _ in range(3):
+        function()
+    return statistics.median(timed(function) for _ in range(count))
+
+
+def fit_step_ms(system, name, count):
+    with system.scope():
+        model, optimizer, x = make_model(name)
+        model.compile(optimizer, "mse", metrics=["mae"], jit_compile=False)
+    x = np.random.default_rng(0).normal(size=(ROWS * system.replicas, x.shape[1])).astype("float32")
+    dataset = tf.data.Dataset.from_tensors((x, np.full_like(x, 0.5))).repeat(count + 3)
+    ends = []
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
+    )
+    model.fit(dataset, callbacks=[clock], shuffle=False, verbose=0)
+    return float(np.median(np.diff(ends)[2:]) * 1e3)
+
+
+def measure(system, job):
+    """A job is MODE:WHAT:COUNT, where WHAT is a model or a size in MiB."""
+    mode, what, count = job.split(":")
+    if mode == "fit":
+        return fit_step_ms(system, what, int(count))
+    if mode == "first":
+        return timed(training_step(system, what))
+    eager = mode == "eager"
+    if what[0].isdigit():
+        return median_ms(all_reduce(system, max(4, int(float(what) * MIB)), eager), int(count))
+    milliseconds = median_ms(training_step(system, what, eager), int(count))
+    peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return [milliseconds, peak_mib] if mode == "memory" else milliseconds
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("system", choices=["ours", "stock", "horovod", "limit"])
+    parser.add_argument("jobs", nargs="+")
+    parser.add_argument("--devices", type=int, default=1)
+    parser.add_argument("--compression")
+    parser.add_argument("--bytes-per-pack", type=int, default=0)
+    args = parser.parse_args()
+    system = make_system(args)
+    results = {}
+    for job in args.jobs:
+        # Its processes would drift apart, and so share the machine less than the others do.
+        if type(system) is NoExchange:
+            from mpi4py import MPI
+
+            MPI.COMM_WORLD.Barrier()
+        results[job.rpartition(":")[0]] = measure(system, job)
+    if RANK == 0:
+        print("RESULT", json.dumps(results), flush=True)
+
+
+if __name__ == "__main__":
+    main()
