@@ -201,12 +201,14 @@ def main():
     system = make_system(args)
     results = {}
     for job in args.jobs:
-        # Its processes would drift apart, and so share the machine less than the others do.
-        if type(system) is NoExchange:
-            from mpi4py import MPI
+        if type(system) is not NoExchange:
+            results[job.rpartition(":")[0]] = measure(system, job)
+            continue
+        from mpi4py import MPI
 
-            MPI.COMM_WORLD.Barrier()
-        results[job.rpartition(":")[0]] = measure(system, job)
+        # The two share the machine as workers do, and no exchange can beat the slower one.
+        MPI.COMM_WORLD.Barrier()
+        results[job.rpartition(":")[0]] = max(MPI.COMM_WORLD.allgather(measure(system, job)))
     if RANK == 0:
         print("RESULT", json.dumps(results), flush=True)
 

@@ -6,7 +6,7 @@ import warnings
 
 import tensorflow as tf
 
-TESTED = {"TensorFlow": ((2, 22), (2, 22)), "Keras": ((3, 16), (3, 16))}
+TESTED = {"TensorFlow": ((2, 20), (2, 22)), "Keras": ((3, 12), (3, 16))}
 
 
 @functools.cache

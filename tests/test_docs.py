@@ -2,9 +2,9 @@
 
 import re
 
-import jobs
 from absl.testing import parameterized
 
+import jobs
 import strategies
 import tfdist_values
 from strategies.keras_support import hooks

@@ -2,8 +2,9 @@
 
 import json
 
-import jobs
 from absl.testing import parameterized
+
+import jobs
 
 EXAMPLES = jobs.TESTS.parent / "examples"
 

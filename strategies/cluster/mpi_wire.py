@@ -84,8 +84,8 @@ class MpiWire:
             self._wait(self._comm.Ibcast(data[part], root))
         return data
 
-    def _wait(self, *requests: Any, spin: float = 0.5) -> None:
-        """Polls flat out for `spin` seconds, and after that without using a core."""
+    def _wait(self, *requests: Any, spin: float = 0.001) -> None:
+        """Polls flat out for `spin` seconds, and after that leaves the core to the computation."""
         relax_at = time.monotonic() + spin
         try:
             while not MPI.Request.Testall(requests):
@@ -94,7 +94,7 @@ class MpiWire:
                 if time.monotonic() < relax_at:
                     os.sched_yield()
                 else:
-                    time.sleep(0.0005)
+                    time.sleep(0.0002)
         except BaseException:
             _abandoned.extend(requests)
             raise

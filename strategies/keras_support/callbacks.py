@@ -17,7 +17,7 @@ from strategies import files
 from strategies.cross_device.workers import Workers
 from strategies.keras_support.optimizers import build_in_scope
 from strategies.keras_support.ours import extended_of
-from strategies.keras_support.saving import whole_accumulators
+from strategies.keras_support.saving import read_accumulators, whole_accumulators
 
 _LOG_PATHS = {keras.callbacks.CSVLogger: "filename", keras.callbacks.TensorBoard: "log_dir"}
 _NEXT_WEIGHTS, _NEXT_METADATA = "next.weights.h5", "next_metadata.json"
@@ -30,10 +30,8 @@ def with_one_writer(original: Callable[..., Any], self: Any, *args: Any, **kwarg
         return original(self, *args, **kwargs)
     if kwargs.get("_use_cached_eval_dataset"):  # The validation inside a `fit`.
         return original(self, *args, **kwargs)
-    workers, call = (
-        extended._collectives.workers,
-        inspect.signature(original).bind(self, *args, **kwargs),
-    )
+    workers = extended._collectives.workers
+    call = inspect.signature(original).bind(self, *args, **kwargs)
     given = call.arguments.get("callbacks")
     callbacks = keras.tree.flatten(getattr(given, "callbacks", given) or [])
     logs = [
@@ -51,6 +49,7 @@ def with_one_writer(original: Callable[..., Any], self: Any, *args: Any, **kwarg
             if path in taken:
                 stack.enter_context(_redirected(callback, name))
         result = original(*call.args, **call.kwargs)
+    read_accumulators(extended, self)
     if any(theirs or backs_up for theirs, backs_up in plans):
         workers.barrier(f"the end of Model.{original.__name__}")
     return result

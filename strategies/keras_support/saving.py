@@ -46,11 +46,20 @@ def make_folder(
     return should_save
 
 
+def _spread_variables(model: Any) -> list[Any]:
+    optimizer = getattr(model, "optimizer", None)
+    return metrics.summed_on_read([*model.weights, *getattr(optimizer, "variables", ())])
+
+
+def read_accumulators(extended: Extended, model: Any) -> None:
+    """Every worker then knows their totals, and one may go on to save them alone."""
+    extended._variables.group.read_totals([v._value for v in _spread_variables(model)])
+
+
 @contextlib.contextmanager
 def whole_accumulators(extended: Extended, model: Any) -> Iterator[None]:
     """Reads what is spread over the workers while they are all here. Only one goes on to write."""
-    optimizer = getattr(model, "optimizer", None)
-    spread = metrics.summed_on_read([*model.weights, *getattr(optimizer, "variables", ())])
+    spread = _spread_variables(model)
     if not spread or extended._collectives.workers.size == 1:
         yield
         return

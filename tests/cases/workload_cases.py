@@ -284,13 +284,16 @@ def case_weights_files_and_logs_in_one_folder(strategy):
 
 
 def case_chief_saves_alone(strategy):
+    """It does so between updates, when the other workers hold part of the accumulator."""
     model = compiled(strategy, optimizer=lambda: sgd(gradient_accumulation_steps=2))
-    train(model, *regression(24), epochs=1)
+    train(model, *regression(36), epochs=1)
+    path = os.path.join(os.environ["CASE_DIR"], "alone.keras")
     if getattr(strategy, "is_chief", True):
-        model.save(own_path("alone.keras"))
+        model.save(path)
         tf.train.Checkpoint(model=model, optimizer=model.optimizer).write(own_path("alone"))
         model.predict_on_batch(regression(3)[0])
-    return train(model, *regression(24), epochs=1)
+    result = train(model, *regression(24), epochs=1)
+    return {**result, "saved": flat(keras.saving.load_model(path).optimizer.variables)}
 
 
 def case_every_row_once_with_unseeded_shuffles(strategy):
