@@ -138,6 +138,14 @@ class ReplicaTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "not created in this strategy's scope"):
             strategy.run(lambda: optimizer.apply([tf.ones(())], [weight]))
 
+    def test_embedding_in_a_compiled_function(self):
+        strategy = jobs.mirrored(2)
+        with strategy.scope():
+            layer = keras.layers.Embedding(3, 1, embeddings_initializer="ones")
+            layer.build()
+        look_up = tf.function(lambda: tf.reduce_sum(layer(tf.range(3))), jit_compile=True)
+        self.assertEqual(tf.function(lambda: strategy.reduce("SUM", strategy.run(look_up)))(), 6)
+
     def test_dropout_is_repeatable(self):
         def weights():
             stack = lambda: keras.Sequential([mlp(), keras.layers.Dropout(0.5)])  # noqa: E731

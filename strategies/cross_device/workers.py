@@ -125,6 +125,12 @@ class Workers:
                     order.step()
         return list(results)
 
+    def hold_back(self) -> None:
+        """Makes the graph's later exchanges wait for the current control dependencies."""
+        if self.link is not None:
+            with tf.device(self.host):
+                _order_of(self).step()
+
     def barrier(self, name: str = "barrier") -> None:
         if self.link is not None:
             with self.exchange(name) as wire:

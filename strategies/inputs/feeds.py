@@ -31,7 +31,7 @@ class Feed(abc.ABC):
     """Holds no data, so all datasets of one kind share their traces."""
 
     def __init__(self, collectives: Collectives, layout: Layout, specs: Sequence[Any]) -> None:
-        self._collectives, self._workers = collectives, collectives.workers
+        self._collectives, self.workers = collectives, collectives.workers
         self.layout, self._specs = layout, tuple(specs)
         self._name = f"the next batch of {', '.join(spec.dtype.name for spec in specs)}"
         self.to_device = True
@@ -89,7 +89,7 @@ class Feed(abc.ABC):
             return [np.asarray(going_on), *results]
 
         dtypes = [tf.bool, *(piece.dtype for piece in pieces)]
-        going_on, *results = self._workers.on_host("next batch", call, header + pieces, dtypes)
+        going_on, *results = self.workers.on_host("next batch", call, header + pieces, dtypes)
         if not tf.executing_eagerly():
             going_on.set_shape([])
             results = [tf.ensure_shape(r, p.shape) for r, p in zip(results, pieces, strict=True)]
@@ -127,7 +127,7 @@ class GlobalBatches(Feed):
     def share_out(
         self, is_data: tf.Tensor, mark: tf.Tensor, serial: tf.Tensor, leaves: Any
     ) -> tuple[tf.Tensor, Any]:
-        if self._workers.size > 1:
+        if self.workers.size > 1:
             is_data, leaves = self._on_host(self._agree, [is_data, mark, serial], leaves)
         count = self._collectives.num_replicas
         return is_data, [[batches.share(v, r, count) for v in leaves] for r in self._replicas()]
@@ -135,17 +135,17 @@ class GlobalBatches(Feed):
     def _agree(
         self, is_data: np.ndarray, mark: np.ndarray, serial: np.ndarray, arrays: list[np.ndarray]
     ) -> tuple[bool, list[np.ndarray]]:
-        with self._workers.exchange(self._name) as wire:
+        with self.workers.exchange(self._name) as wire:
             states = wire.gather(np.array([is_data, mark], np.int64).view(np.uint8)).view(np.int64)
         if (states == states[0]).all():
             return bool(is_data), arrays
         self._check_same_data(Pipeline.find(int(serial)), states[:, 0])
-        return bool(states[0, 0]), self._workers.broadcast_arrays("the chief's batch", arrays)
+        return bool(states[0, 0]), self.workers.broadcast_arrays("the chief's batch", arrays)
 
     def _check_same_data(self, pipeline: Pipeline, have_data: np.ndarray) -> None:
         if not pipeline.sources_compared:
             digest = str(pipeline.source_digest()).encode()
-            digests = self._workers.gather_bytes("the comparison of datasets", digest)
+            digests = self.workers.gather_bytes("the comparison of datasets", digest)
             for worker, theirs in enumerate(digests):
                 if theirs != digests[0]:
                     raise ValueError(
@@ -191,8 +191,8 @@ class ReplicaBatches(Feed):
         first = int(have_data.argmax()) * width
         shapes = [np.array(array.shape, np.int64) for array in arrays[first : first + width]]
         states = [[np.array([have_data.any(), have_data.all(), mark], np.int64), *shapes]]
-        if self._workers.size > 1:
-            rows = self._workers.gather_bytes(self._name, encoding.encode(states[0]).tobytes())
+        if self.workers.size > 1:
+            rows = self.workers.gather_bytes(self._name, encoding.encode(states[0]).tobytes())
             dtypes = [np.dtype(np.int64)] * (width + 1)
             states = [encoding.decode(np.frombuffer(row, np.uint8), dtypes) for row in rows]
         some, every, marks = np.transpose([state[0] for state in states])

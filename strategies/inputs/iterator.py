@@ -56,6 +56,8 @@ class DistributedIterator(
             lambda: iter(tf.data.Dataset.range(0)).get_next(),
         )
         with tf.control_dependencies([checked]):
+            # An exchange that needs no input might otherwise start on only some of the workers.
+            self._feed.workers.hold_back()
             shares = tf.nest.map_structure(tf.identity, shares, expand_composites=True)
         return self._feed.element(shares)
 

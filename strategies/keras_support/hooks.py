@@ -45,6 +45,7 @@ HOOKS = (
     Hook(_MODEL, "predict_on_batch", "self x", trainer.predict_on_batch),
     Hook(_TRAINER, "reduce_per_replica", "values strategy reduction", trainer.collect_outputs),
     Hook("keras.src.trainers.data_adapters", "is_tf_dataset", "x", trainer.is_dataset),
+    Hook(f"{_TRAINER}:TFEpochIterator", "__init__", "self", trainer.count_steps),
     Hook(_LOSS, "reduce_weighted_values", "values sample_weight mask reduction", losses.reduce),
     Hook(_LOSS, "unscale_loss_for_distribution", "value", losses.unscale),
     Hook(_MODEL, "_aggregate_additional_loss", "self loss", losses.additional_loss),

@@ -54,6 +54,15 @@ def is_dataset(original: Callable[..., Any], x: Any) -> bool:
     return isinstance(x, inputs.DistributedDataset) or original(x)
 
 
+def count_steps(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+    """Keras counts a dataset's batches, but a worker's own dataset makes more steps than that."""
+    original(self, *args, **kwargs)
+    shared, adapter = self._distributed_dataset, self.data_adapter
+    if isinstance(shared, inputs.DistributedDataset) and hasattr(adapter, "_dataset"):
+        adapter._dataset = shared
+        self._num_batches = adapter.num_batches
+
+
 def make_function(original: Callable[..., Any], self: Any, step_function: Any) -> Any:
     extended = extended_of(self)
     if extended is None or extended._num_replicas_in_sync == 1:

@@ -178,3 +178,21 @@ def case_per_replica_pipelines(strategy):
 def case_unbatched_dataset_is_refused(strategy):
     with pytest.raises(ValueError, match="no batch axis"):
         strategy.experimental_distribute_dataset(tf.data.Dataset.range(4))
+
+
+def case_data_ends_inside_a_step(strategy):
+    """The step has a collective that does not depend on its input."""
+    with strategy.scope():
+        count = tf.Variable(0, aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA)
+    dataset = strategy.experimental_distribute_dataset(tf.data.Dataset.range(8).batch(4))
+
+    @tf.function
+    def step(iterator):
+        strategy.run(lambda _: count.assign_add(1), (next(iterator),))
+
+    for epoch in range(10):
+        iterator = iter(dataset)
+        with pytest.raises(tf.errors.OutOfRangeError):
+            while True:
+                step(iterator)
+        assert strategy.num_workers == 1 or count.numpy() == 2 * (epoch + 1)

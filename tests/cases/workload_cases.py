@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
+from cases.input_cases import Policy, with_policy
 from cases.keras_cases import (
     BATCH,
     WIDTH,
@@ -297,7 +298,7 @@ def case_chief_saves_alone(strategy):
 
 
 def case_every_row_once_with_unseeded_shuffles(strategy):
-    """A model that counts the rows that it sees, fed in three ways."""
+    """A model that counts the rows that it sees, fed in four ways."""
     ids = np.arange(26, dtype="int32")
 
     class Counter(keras.Model):
@@ -328,4 +329,7 @@ def case_every_row_once_with_unseeded_shuffles(strategy):
     model.fit(Shuffled(), epochs=2, verbose=0)
     dataset = tf.data.Dataset.from_tensor_slices(ids).shuffle(26).batch(BATCH)
     model.fit(dataset, epochs=2, verbose=0, shuffle=False)
+    workers, index = getattr(strategy, "num_workers", 1), getattr(strategy, "worker_index", 0)
+    own = tf.data.Dataset.from_tensor_slices(ids[ids**2 % 5 % workers == index]).batch(4)
+    model.fit(with_policy(own, Policy.OFF), epochs=2, verbose=0, shuffle=False)
     return {"seen": model.seen.numpy()}
