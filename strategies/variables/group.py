@@ -41,6 +41,8 @@ class VariableGroup:
 
     def read_totals(self, variables: Sequence[Any]) -> list[tf.Tensor]:
         """Reads sync-on-read variables in one exchange, outside or inside a replica."""
+        if not variables:
+            return []
         aggregations = [variable.aggregation for variable in variables]
         if (context := current_replica()) is not None:
             return context.exchange(self._parcel(aggregations, [v.value() for v in variables]))
