@@ -95,7 +95,12 @@ def add_to_variable(original: Callable[..., Any], self: Any, value: Any) -> Any:
 def look_up(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     """After a sparse update, TensorFlow would copy the whole table for Keras to take a few rows."""
     table = getattr(self._embeddings, "_value", None) if self.built else None
-    if isinstance(table, MirroredVariable) and table.trainable and one_of_several() is not None:
+    replica = one_of_several()
+    # XLA has no kernel for it, and a nested function may yet be called from a compiled one.
+    uncompiled = (
+        replica and replica.is_top_level() and not tf.__internal__.get_enclosing_xla_context()
+    )
+    if uncompiled and isinstance(table, MirroredVariable) and table.trainable:
         tf.raw_ops.DisableCopyOnRead(resource=table.handle)
     return original(self, *args, **kwargs)
 
