@@ -157,7 +157,10 @@ class ReplicaTest(parameterized.TestCase):
 class SavingTest(parameterized.TestCase):
     STRATEGIES = {
         "none": tf.distribute.get_strategy,
-        "stock": lambda: tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]),
+        # Its default collectives would clash with those of another in the same process.
+        "stock": lambda: tf.distribute.MirroredStrategy(
+            ["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()
+        ),
         "two": lambda: jobs.mirrored(2),
         "three": lambda: jobs.mirrored(3),
     }
