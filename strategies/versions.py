@@ -1,4 +1,4 @@
-"""The releases of TensorFlow and Keras on which the tests have passed."""
+"""The releases of TensorFlow and Keras that are supported."""
 
 import functools
 import re
