@@ -1,12 +1,30 @@
-"""The releases of TensorFlow and Keras that are supported."""
+"""The releases of TensorFlow and Keras that are supported, and what is needed of them."""
 
 import functools
+import inspect
+import operator
 import re
 import warnings
+from typing import Any
 
 import tensorflow as tf
 
+from tfdist_values import _tf
+
 TESTED = {"TensorFlow": ((2, 20), (2, 22)), "Keras": ((3, 12), (3, 16))}
+
+# What is wrapped, or first called when a job is in trouble. The rest would fail at once, by name.
+TENSORFLOW_NEEDS = {
+    "function_context.make_function_context": "scope_type",
+    "concrete_function.ConcreteFunction._call_flat": "self tensor_inputs captured_inputs",
+    "gradients_util._GradientsHelper": "ys xs grad_ys name",
+    "functional_saver.MultiDeviceSaver.save": "self file_prefix",
+    "function_type.FunctionType.__hash__": "self",
+    "auto_control_deps._get_resource_inputs": "op",
+    "context.Context.abort_collective_ops": "self code message",
+    "context.Context.get_config_key_value": "self key",
+    "context.Context.set_config_key_value": "self key value",
+}
 
 
 @functools.cache
@@ -15,7 +33,24 @@ def check() -> None:
 
     for name, version in (("TensorFlow", tf.__version__), ("Keras", keras.__version__)):
         if message := untested(name, version):
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=1)
+    for path, parameters in TENSORFLOW_NEEDS.items():
+        try:
+            function = operator.attrgetter(path)(_tf)
+        except AttributeError:
+            function = None
+        require("TensorFlow", tf.__version__, path, function, parameters)
+
+
+def require(library: str, version: str, name: str, function: Any, parameters: str) -> None:
+    """Raises unless `function` exists, and its signature starts with `parameters`."""
+    expected = parameters.split()
+    found = list(inspect.signature(function).parameters) if callable(function) else []
+    if found[: len(expected)] != expected:
+        raise RuntimeError(
+            f"{library} {version} has no {name}({', '.join(expected)}), which tfdist-values needs "
+            f"to give the one-device result. Install a {library} that its README lists as tested."
+        )
 
 
 def untested(name: str, version: str) -> str | None:
