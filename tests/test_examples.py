@@ -15,7 +15,7 @@ class ExamplesTest(parameterized.TestCase):
         self.assertEqual(result.returncode, 0, result.stderr)
         return result.stdout
 
-    @parameterized.parameters([()], [("--compression", "fp16")])
+    @parameterized.parameters([()], [("--compression", "fp16")], [("--compression", "bf16")])
     def test_digits(self, options):
         output = self.tfdist("run", "-n", 2, EXAMPLES / "digits.py", "--epochs", 8, *options)
         self.assertIn("transport mpi", output)

@@ -5,6 +5,9 @@ import threading
 
 import numpy as np
 import numpy.typing as npt
+import tensorflow as tf
+
+from tfdist_values import _tf
 
 ALIGNMENT = 64  # TensorFlow copies an array that starts anywhere else.
 
@@ -22,6 +25,30 @@ def take(count: int, dtype: npt.DTypeLike) -> np.ndarray:
     block = _pooled(size + ALIGNMENT) if size >= _POOLED_FROM_BYTES else _fresh(size + ALIGNMENT)
     start = -block.__array_interface__["data"][0] % ALIGNMENT
     return block[start : start + size].view(dtype)
+
+
+def as_tensor(array: np.ndarray) -> tf.Tensor:
+    """Wraps an array without a copy where TensorFlow can."""
+    address, read_only = array.__array_interface__["data"]
+    if read_only or address % ALIGNMENT or array.dtype.kind not in "fi" or not array.size:
+        return tf.constant(array)
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
+
+def add(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> np.ndarray:
+    if a.itemsize > 2:
+        with np.errstate(all="ignore"):
+            return np.add(a, b, out=out)
+    with _tf.context.eager_mode(), tf.device("CPU:0"):  # NumPy adds 16-bit floats one by one.
+        out[:] = tf.add(as_tensor(a), as_tensor(b))._numpy()
+    return out
+
+
+def release() -> None:
+    """Gives back the free blocks, after work whose sizes will not come again."""
+    with _lock:
+        for entries in _blocks.values():
+            entries[:] = [entry for entry in entries if _references(entry) != _UNUSED]
 
 
 def _fresh(size: int) -> np.ndarray:

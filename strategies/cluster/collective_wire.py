@@ -1,6 +1,7 @@
 """The transport over TensorFlow's own collectives, with notices in its key-value store."""
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from strategies.cluster import buffers, collective_start, ports
+from strategies.cluster import buffers, collective_start, ports, shared_memory
+from strategies.cluster.addresses import place_on_host
 from tfdist_values import _tf
 
 _GROUP_KEY = 0x74666400
@@ -21,12 +23,13 @@ class CollectiveWire:
     """Implements `Wire`. A collective's key comes from the tag, so unlike calls never meet."""
 
     name = "collective"
-    call_cost = 8 << 20
 
     def __init__(self, addresses: Sequence[str], index: int) -> None:
         self._addresses = addresses
         self.index, self.size = index, len(addresses)
         self._device = f"/job:worker/replica:0/task:{index}/device:CPU:0"
+        self._one_host = place_on_host(addresses, index)[1] == self.size
+        self.call_cost = (2 if self._one_host else 8) << 20
         self._tag = 0
         self._keys: dict[tuple, Any] = {}
         self._keys_in_use: set[int] = set()
@@ -61,6 +64,8 @@ class CollectiveWire:
             rows = self.gather(array.view(np.uint8)).view(array.dtype)
             with np.errstate(all="ignore"):
                 return rows.sum(axis=0, dtype=array.dtype)
+        if self._shared is not None:
+            return self._shared.sum(array)
         chunks = round(array.nbytes / (self.size * _SEGMENT_BYTES))
         if chunks <= 1:
             return self._sum(array)
@@ -70,10 +75,15 @@ class CollectiveWire:
             result[start : start + step] = self._sum(array[start : start + step])
         return result
 
+    @functools.cached_property
+    def _shared(self) -> shared_memory.SharedSums | None:
+        """Every worker asks in the same exchange: that of the first large sum."""
+        return shared_memory.connect(self.index, self.gather) if self._one_host else None
+
     def _sum(self, array: np.ndarray) -> np.ndarray:
         with self._on_host():
             total = tf.raw_ops.CollectiveReduceV2(
-                input=as_tensor(array),
+                input=buffers.as_tensor(array),
                 ordering_token=[],
                 merge_op="Add",
                 final_op="Id",
@@ -85,7 +95,7 @@ class CollectiveWire:
     def gather(self, data: np.ndarray) -> np.ndarray:
         with self._on_host():
             rows = tf.raw_ops.CollectiveGatherV2(
-                input=as_tensor(_words(data)),
+                input=buffers.as_tensor(_words(data)),
                 ordering_token=[],
                 communication_hint="ring",
                 **self._arguments("gather", data.size),
@@ -99,7 +109,7 @@ class CollectiveWire:
             with self._on_host():
                 arguments = self._arguments("broadcast", root, part.size)
                 if self.index == root:
-                    tf.raw_ops.CollectiveBcastSendV2(input=as_tensor(words), **arguments)
+                    tf.raw_ops.CollectiveBcastSendV2(input=buffers.as_tensor(words), **arguments)
                 else:
                     received = tf.raw_ops.CollectiveBcastRecvV2(
                         shape=[words.size], T=tf.int64, **arguments
@@ -139,14 +149,6 @@ class CollectiveWire:
 
     def close(self, orderly: bool) -> None:
         """TensorFlow stops its own server."""
-
-
-def as_tensor(array: np.ndarray) -> tf.Tensor:
-    """Wraps an array without a copy where TensorFlow can."""
-    address, read_only = array.__array_interface__["data"]
-    if read_only or address % buffers.ALIGNMENT or array.dtype.kind not in "fi" or not array.size:
-        return tf.constant(array)
-    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
 def _words(data: np.ndarray) -> np.ndarray:

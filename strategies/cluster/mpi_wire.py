@@ -50,9 +50,8 @@ class MpiWire:
         if array.nbytes < self.size * _RING_FROM_BYTES and array.itemsize > 2:
             self._wait(self._comm.Iallreduce(array, result))
             return result
-        with np.errstate(all="ignore"):
-            for part in _chunks(array, self.size * _SEGMENT_BYTES):
-                self._sum_on_ring(array[part], result[part])
+        for part in _chunks(array, self.size * _SEGMENT_BYTES):
+            self._sum_on_ring(array[part], result[part])
         return result
 
     def _sum_on_ring(self, source: np.ndarray, result: np.ndarray) -> None:
@@ -63,7 +62,7 @@ class MpiWire:
         outgoing = source[segments[0]]
         for segment in segments[1:]:
             self._pass_on(outgoing, result[segment])
-            outgoing = np.add(result[segment], source[segment], out=result[segment])
+            outgoing = buffers.add(result[segment], source[segment], out=result[segment])
         for segment in segments[:-1]:
             self._pass_on(outgoing, result[segment])
             outgoing = result[segment]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from strategies.cluster.collective_wire import as_tensor
+from strategies.cluster.buffers import as_tensor
 from strategies.cluster.wire import Wire
 from tfdist_values import _tf
 

@@ -127,6 +127,20 @@ def case_packs_and_unknown_shapes(strategy):
                 assert_array_equal(got, np.arange(size * k) * count + sum(range(count)))
 
 
+def case_large_sums(strategy):
+    """Sizes on both sides of where the transports change their method, or cut a sum in pieces."""
+    count = strategy.num_replicas_in_sync
+    for size in (1_000, 70_001, 300_007, 2_500_009):
+        base = np.random.default_rng(size).integers(-99, 99, size).astype("float32")
+
+        def step(base=base):
+            return context().all_reduce("SUM", tf.roll(base, replica_id(), 0))
+
+        expected = sum(np.roll(base, replica) for replica in range(count))
+        for total in local(strategy, strategy.run(step)):
+            assert_array_equal(total, expected)
+
+
 def case_results_do_not_share_memory(strategy):
     """Buffers are reused, but never one that a live tensor still points into."""
     reduce = tf.function(lambda x: strategy.reduce("SUM", strategy.run(lambda: x + 0), None))

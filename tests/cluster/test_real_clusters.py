@@ -27,6 +27,7 @@ from pathlib import Path
 import jobs, strategies
 
 strategy = strategies.MultiWorkerMirroredStrategy(timeout=120)
+jobs.run_case("strategy_cases.large_sums", strategy, sys.argv[1])
 report = repr(strategy), jobs.run_case({CASE!r}, strategy, sys.argv[1])
 Path(sys.argv[1], f"{{strategy.worker_index}}.result").write_bytes(pickle.dumps(report))
 """
@@ -83,19 +84,8 @@ class RealClusterTest(parameterized.TestCase):
             for name in names:
                 ip("netns", "add", name)
                 self.addCleanup(ip, "netns", "delete", name)
-            ip(
-                "-n",
-                names[0],
-                "link",
-                "add",
-                "wire",
-                "type",
-                "veth",
-                "peer",
-                "wire",
-                "netns",
-                names[1],
-            )
+            pair = ["wire", "type", "veth", "peer", "wire", "netns", names[1]]
+            ip("-n", names[0], "link", "add", *pair)
         except subprocess.CalledProcessError as error:
             self.skipTest(f"This system allows no network namespaces: {error.stderr.decode()}")
         for name, address in zip(names, ADDRESSES, strict=True):
