@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from strategies.cluster import gpus
 from tfdist_values import _tf
 
 
@@ -50,13 +51,15 @@ def is_gpu(device: Any) -> bool:
 
 def cards(devices: Sequence[str]) -> list[str | None]:
     """Identifies the card behind each GPU, across hosts. Virtual GPUs share their card's."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not any(map(is_gpu, devices)):
+        return [None] * len(devices)
+    visible, reachable = os.environ.get("CUDA_VISIBLE_DEVICES"), gpus.uuids()
     by_logical_index = []
     for gpu in tf.config.get_visible_devices("GPU"):
-        index = int(gpu.name.rpartition(":")[2])
-        card = visible.split(",")[index].strip() if visible else index
+        index = gpu.name.rpartition(":")[2]
+        name = visible.split(",")[int(index)].strip() if visible else index
         parts = len(tf.config.get_logical_device_configuration(gpu) or [None])
-        by_logical_index += [f"{socket.gethostname()}/{card}"] * parts
+        by_logical_index += [gpus.identity(name, reachable, socket.gethostname())] * parts
     return [by_logical_index[int(d.rpartition(":")[2])] if is_gpu(d) else None for d in devices]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from strategies.cluster import collective_start, mpi_start, ports, report
+from strategies.cluster import attendance, collective_start, mpi_start, ports
 from strategies.cluster.collective_wire import CollectiveWire
 from strategies.cluster.link import Link
 from strategies.cluster.membership import Membership
@@ -20,16 +20,21 @@ def join(membership: Membership, seconds: float) -> Link | None:
         return _over_mpi(membership, seconds)
     if membership.size == 1:
         return None
-    report.note_joining(membership.index)
+    attendance.note_joining(membership.index)
     addresses = start_server(membership, seconds)
     if "collective" not in _links:
         _links["collective"] = Link(CollectiveWire(addresses, membership.index))
     return _links["collective"]
 
 
+def has_peers() -> bool:
+    """Whether this process has joined other workers."""
+    return any(_links.values())
+
+
 def join_communicator(membership: Membership, seconds: float, comm: Any) -> Link | None:
     """Returns a new link to the other ranks of `comm`, or of the job if that is None."""
-    report.note_joining(membership.index)
+    attendance.note_joining(membership.index)
     wire = mpi_start.connect(membership, seconds, comm)
     return Link(wire) if wire.size > 1 else None
 

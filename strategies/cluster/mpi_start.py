@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies.cluster import report, timeout
+from strategies.cluster import attendance, report, timeout
 from strategies.cluster.discovery import require_mpi4py
 from strategies.cluster.membership import Membership
 from strategies.cluster.ports import ctrl_c_kills
@@ -78,7 +78,7 @@ def _guard(started: threading.Event, membership: Membership, seconds: float) -> 
     """Ends the process at the deadline, as nothing can make MPI_Init return."""
 
     def absent() -> list[int]:
-        return report.not_joined(membership.index, membership.size)
+        return attendance.not_joined(membership.index, membership.size)
 
     first_wait = min(seconds, timeout.WARN_AFTER_SECONDS)
     if started.wait(first_wait):
@@ -87,8 +87,9 @@ def _guard(started: threading.Event, membership: Membership, seconds: float) -> 
         report.logger.warning(timeout.warning_message(first_wait, _OPERATION, _either(absent())))
     if started.wait(seconds - first_wait):
         return
-    message = timeout.expiry_message(seconds, _OPERATION, _either(absent()))
-    report.note_failure(membership.index, absent()[0] if len(absent()) == 1 else None, message)
+    missing = absent()
+    message = timeout.expiry_message(seconds, _OPERATION, _either(missing))
+    report.note_failure(membership.index, missing[0] if len(missing) == 1 else None, message)
     report.logger.error("DeadlineExceededError: %s", message)
     time.sleep(1)  # Lets the other ranks say so too, before mpiexec ends them.
     os._exit(1)
@@ -104,7 +105,7 @@ def _duplicate(comm: Any, seconds: float) -> Any:
     while not request.Test():
         if time.monotonic() > deadline:
             _note_exit(orderly=False)
-            absent = _either(report.not_joined(comm.rank, comm.size))
+            absent = _either(attendance.not_joined(comm.rank, comm.size))
             message = timeout.expiry_message(seconds, _OPERATION, absent)
             raise tf.errors.DeadlineExceededError(None, None, message)
         time.sleep(0.001)
@@ -120,7 +121,7 @@ def _finalize(mpi: Any, started_here: bool) -> None:
     if _orderly:
         if started_here and not mpi.Is_finalized():
             mpi.Finalize()
-    elif not (started_here and report.has_launcher()):
+    elif not (started_here and report.launcher_folder()):
         # mpi4py's MPI_Finalize would wait for stuck ranks, and if the first rank to exit without
         # it returns 0, so does mpiexec. `tfdist run` finds the exit code by itself.
         from mpi4py.run import set_abort_status

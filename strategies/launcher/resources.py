@@ -3,9 +3,10 @@
 import dataclasses
 import itertools
 import os
-import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+from strategies.cluster.gpus import uuids
 
 _THREAD_VARIABLES = (
     "TF_NUM_INTRAOP_THREADS",
@@ -73,10 +74,4 @@ def visible_gpus(environ: Mapping[str, str]) -> list[str]:
         return list(
             itertools.takewhile(lambda n: n.isdecimal() or n[:4] in ("GPU-", "MIG-"), names)
         )
-    # By UUID, because nvidia-smi and CUDA may number the cards differently.
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    try:
-        listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return [name for name in listing.stdout.split() if name.startswith("GPU-")]
+    return uuids()  # Not by number: nvidia-smi and CUDA may count the cards differently.

@@ -4,6 +4,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 import strategies
+from strategies.cluster import gpus
 from strategies.cluster.report import logger
 from strategies.cross_device.choices import Algorithm, choose_algorithm
 from strategies.cross_device.collectives import Collectives
@@ -75,6 +76,17 @@ class AlgorithmChoiceTest(parameterized.TestCase):
         self.assertIsNone(
             Collectives(devices, [devices], Workers(None, 9), Algorithm("ring"))._ring
         )
+
+    @parameterized.parameters(
+        (("0", ["GPU-aa"], "h"), ("0", ["GPU-bb"], "h"), False),  # As Slurm confines tasks.
+        (("0", ["GPU-aa"], "pod1"), ("0", ["GPU-aa"], "pod2"), True),
+        (("1", ["GPU-aa", "GPU-bb"], "h"), ("GPU-b", ["GPU-aa", "GPU-bb"], "h"), True),
+        (("MIG-1", ["GPU-aa"], "h"), ("MIG-2", ["GPU-aa"], "h"), False),
+        (("0", [], "h"), ("0", [], "h"), True),
+        (("0", [], "h1"), ("0", [], "h2"), False),
+    )
+    def test_whether_two_workers_share_a_card(self, one, other, shared):
+        self.assertEqual(gpus.identity(*one) == gpus.identity(*other), shared)
 
     def test_bad_choices(self):
         with self.assertRaisesRegex(TypeError, "cross_device_ops must be"):

@@ -30,8 +30,8 @@ _ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
     "TF_CPP_MIN_LOG_LEVEL": "1",  # TensorFlow's warnings and errors count as unclean output.
 }
-# What TensorFlow says in any program on a machine without a GPU.
-_NO_GPU = re.compile(r".*(InitializeLog|cuInit|Source Location Trace|cuda_status\.cc).*")
+# What TensorFlow says in any program on a machine without a GPU, and 2.20 as its server starts.
+_ROUTINE = re.compile(r".*(InitializeLog|cuInit|Location Trace|cuda_status\.cc|Started server).*")
 _mpiexec = functools.cache(find_mpiexec)
 
 
@@ -150,5 +150,5 @@ class FaultTestCase(parameterized.TestCase):
     def assert_succeeds(self, job):
         for index in range(job.workers):
             self.assertEqual(job.exit_code(index), 0, job.logs())
-            self.assertEqual(_NO_GPU.sub("", job.log(index)).strip(), "", job.logs())
+            self.assertEqual(_ROUTINE.sub("", job.log(index)).strip(), "", job.logs())
         self.assertEqual(job.launcher_code(), 0, job.logs())

@@ -54,12 +54,14 @@ class LostWorkerTest(FaultTestCase):
         self.assertIn("RAISED DeadlineExceededError", job.logs())
         self.assertGreater(job.seconds_from_fault_to_exit(0), 2.5)
 
-    @parameterized.product(transport=TRANSPORTS, culprit=(0, 1))
-    def test_never_starts(self, transport, culprit):
-        job = self.start(transport, "never_starts", culprit=culprit)
+    @parameterized.product(
+        ({"culprit": 0, "workers": 2}, {"culprit": 1, "workers": 3}), transport=TRANSPORTS
+    )
+    def test_never_starts(self, transport, culprit, workers):
+        job = self.start(transport, "never_starts", culprit=culprit, workers=workers)
         self.assert_fails(
             job,
-            others(culprit),
+            others(culprit, workers),
             f"Has waited 1 s in start-up for worker {culprit}",
             f"DeadlineExceededError: Timed out after 3 s in start-up, waiting for worker {culprit}",
             within=13,
