@@ -9,6 +9,7 @@ import json
 import os
 import resource
 import statistics
+import threading
 import time
 
 import numpy as np
@@ -175,11 +176,40 @@ def fit_step_ms(system, name, count):
     return float(np.median(np.diff(ends)[2:]) * 1e3)
 
 
+def fault_checks_ms(system, name, count):
+    """Returns a step's time, and what the fault checks take of it.
+
+    Switching them off would be lost in the noise, so time them alone: as many exchanges as a step
+    makes, with no data, and the CPU time of the watchdog and the bulletin while the steps run.
+    """
+    workers, step = system.strategy._workers, training_step(system, name)
+    step()
+    before = workers.link.monitor.exchanges
+    step()
+    exchanges = workers.link.monitor.exchanges - before
+
+    def empty_step():
+        with workers.step():
+            for _ in range(exchanges):
+                with workers.exchange("nothing"):
+                    pass
+
+    def background_ms():
+        threads = [t for t in threading.enumerate() if t.name.startswith("tfdist-")]
+        return sum(time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in threads) * 1e3
+
+    start = background_ms()
+    step_ms = median_ms(step, count)
+    return [step_ms, (background_ms() - start) / count + median_ms(empty_step, 1000)]
+
+
 def measure(system, job):
     """A job is MODE:WHAT:COUNT, where WHAT is a model or a size in MiB."""
     mode, what, count = job.split(":")
     if mode == "fit":
         return fit_step_ms(system, what, int(count))
+    if mode == "checks":
+        return fault_checks_ms(system, what, int(count))
     if mode == "first":
         return timed(training_step(system, what))
     eager = mode == "eager"

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from strategies import devices as device_names
-from strategies import keras_support, tracing, versions
+from strategies import keras_support, tracing
 from strategies.cross_device import parcel
 from strategies.cross_device.choices import choose_algorithm
 from strategies.cross_device.collectives import Collectives
@@ -30,7 +30,6 @@ class SynchronousStrategy(tf.distribute.Strategy):
         options: Any = None,
         cluster_resolver: Any = None,
     ) -> None:
-        versions.check()
         tracing.install()
         keras_support.install()
         self._workers = workers

@@ -16,6 +16,7 @@ from strategies.reductions import Reductions
 from strategies.replicas.context import current_replica
 from strategies.replicas.run import Run
 from strategies.variables.creation import VariableFactory
+from strategies.variables.wrappers import container_of, unwrapped
 from tfdist_values import DistributedVariable, Mirrored, PerReplica, _tf, regroup, select_replica
 
 _serials = itertools.count()
@@ -82,13 +83,12 @@ class Extended(tf.distribute.StrategyExtended):
             )
 
     def variable_created_in_scope(self, v: Any) -> bool:
-        v = self.value_container(v.value if isinstance(v.value, tf.Variable) else v)
+        v = container_of(unwrapped(v))
         return getattr(v, "_distribute_strategy", None) is self._container_strategy()
 
     def value_container(self, value: Any) -> Any:
         """Returns the distributed variable of which `value` is a component, or else `value`."""
-        container = getattr(value, "_distributed_container", lambda: None)()
-        return value if container is None else container
+        return container_of(value)
 
     def read_var(self, variable: Any) -> tf.Tensor:
         """Returns a variable's value, which for a sync-on-read one is that of all replicas."""
@@ -267,8 +267,7 @@ def _python_function(function: Any) -> Callable[..., Any]:
 
 
 def _components(variable: Any) -> Sequence[Any]:
-    if isinstance(getattr(variable, "value", None), tf.Variable):
-        variable = variable.value  # A Keras variable.
+    variable = unwrapped(variable)
     return variable.values if isinstance(variable, (DistributedVariable, Mirrored)) else (variable,)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies import files
+from strategies import files, versions
 from strategies.base import SynchronousStrategy
 from strategies.cluster import join
 from strategies.cluster.discovery import discover
@@ -41,6 +41,7 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         timeout: float | None = None,
         compression: str | None = None,
     ) -> None:
+        versions.check()  # Joining the cluster already leans on TensorFlow's internals.
         seconds = resolve_timeout(timeout, getattr(communication_options, "timeout_seconds", None))
         compress = find_compression(compression)
         devices = list(devices) if isinstance(devices, Iterator) else devices  # It is read twice.

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from strategies.cross_device import parcel
 from strategies.cross_device.collectives import Collectives
+from strategies.variables.wrappers import unwrapped
 from tfdist_values import DistributedVariable, Mirrored, MirroredVariable, PerReplica
 
 _ALONG_AXIS = {
@@ -127,8 +128,7 @@ class Reductions:
         return tf.nest.map_structure(mirrored, *(own.get(d, by_replica[0]) for d in devices))
 
     def _devices_of(self, destinations: Any) -> Sequence[str]:
-        if isinstance(getattr(destinations, "value", None), tf.Variable):
-            destinations = destinations.value  # A Keras variable.
+        destinations = unwrapped(destinations)
         if destinations is None:
             return self._devices
         if isinstance(destinations, str):

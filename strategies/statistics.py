@@ -53,7 +53,7 @@ def _is_spread(x: Any) -> bool:
 
 def _refuse_several_workers() -> None:
     # Nothing in a value says whether other workers hold more of it.
-    if any(join._links.values()) or discover().size > 1:
+    if join.has_peers() or discover().size > 1:
         raise RuntimeError(
             "This job has several workers, so moments must know which strategy to ask. Call it "
             "in `with strategy.scope():` or in strategy.run. With no strategy, use "

@@ -6,6 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 import tfdist_values
+from strategies import versions
+from strategies.variables.wrappers import container_of
 from tfdist_values import _context, _tf
 from tfdist_values._autograph import unconverted
 
@@ -73,8 +75,7 @@ class _TPUExtended(_tf.tpu_strategy.TPUExtended):
         )
 
     def value_container(self, value: Any) -> Any:
-        container = getattr(value, "_distributed_container", lambda: None)()
-        return value if container is None else container
+        return container_of(value)
 
 
 def _create_components(
@@ -113,6 +114,7 @@ class TPUStrategy(tf.distribute.TPUStrategy):
         experimental_device_assignment: tf.tpu.experimental.DeviceAssignment | None = None,
         experimental_spmd_xla_partitioning: bool = False,
     ) -> None:
+        versions.check()
         assignment, spmd = experimental_device_assignment, experimental_spmd_xla_partitioning
         if spmd and assignment is not None and assignment.num_cores_per_replica > 1:
             raise NotImplementedError(

@@ -12,10 +12,12 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
+from strategies import versions
 from strategies.cluster.report import logger
 from tfdist_values import _tf
 
 _GUARDS = "_tfdist_guards"
+_HASH = "_tfdist_hash"
 _REMINDERS = "_tfdist_reminders"
 _UNCOMPILED = "_tfdist_uncompiled"
 
@@ -93,6 +95,7 @@ def plain_variable(value: Any, device: str, name: str) -> tf.Variable:
 @functools.cache
 def install() -> None:
     """Takes effect when the first strategy is made."""
+    versions.check()
     # Autograph would otherwise rewrite this library as if it were the user's step.
     config = _tf.autograph_config
     rules = [config.DoNotConvert(package) for package in ("strategies", "tfdist_values")]
@@ -101,6 +104,20 @@ def install() -> None:
     contexts.make_function_context = _keyed_by_replica(contexts.make_function_context)
     concrete._call_flat = _guarded(concrete._call_flat)
     _tf.gradients_util._GradientsHelper = _in_program_order(_tf.gradients_util._GradientsHelper)
+    signature = _tf.function_type.FunctionType
+    signature.__hash__ = _hashed_once(signature.__hash__)
+
+
+def _hashed_once(compute: Callable[[Any], int]) -> Callable[[Any], int]:
+    """Each call of a function would hash all that it captures: a tenth of a deep model's step."""
+
+    @functools.wraps(compute)
+    def __hash__(signature: Any) -> int:
+        if _HASH not in vars(signature):
+            vars(signature)[_HASH] = compute(signature)
+        return vars(signature)[_HASH]
+
+    return __hash__
 
 
 def _keyed_by_replica(make_context: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+from unittest import mock
 
 import keras
 import numpy as np
@@ -234,6 +235,29 @@ class EnvironmentTest(parameterized.TestCase):
         strategy = strategies.MultiWorkerMirroredStrategy(devices=["CPU:0", "CPU:1"])
         self.assertEqual((strategy.num_workers, strategy.num_replicas_in_sync), (1, 2))
 
+    @parameterized.parameters("Adam", "AdamW", "Nadam", "Lamb", "Adamax", "Adafactor")
+    def test_reading_the_step_count_once_changes_no_digit(self, name):
+        gradients = np.random.default_rng(0).normal(size=(6, 4, 3)).astype("float32")
+
+        def train(strategy):
+            with strategy.scope():
+                weights = [keras.Variable(gradient) for gradient in gradients]
+                optimizer = getattr(keras.optimizers, name)(0.1)
+                optimizer.build(weights)
+            shares = list(map(tf.constant, gradients / strategy.num_replicas_in_sync))
+            step = tf.function(lambda: strategy.run(lambda: optimizer.apply(shares, weights)))
+            for rate in (0.1, 0.1, 0.02):
+                optimizer.learning_rate = rate
+                step()
+            graph = step.get_concrete_function().graph
+            reads = [op for op in graph.get_operations() if op.type == "ReadVariableOp"]
+            counts = sum(op.outputs[0].dtype.is_integer for op in reads)
+            return [weight.numpy() for weight in weights], counts / strategy.num_replicas_in_sync
+
+        (got, reads), (want, usual) = train(jobs.mirrored(2)), train(tf.distribute.get_strategy())
+        np.testing.assert_array_equal(got, want)
+        self.assertLessEqual(reads, usual - 5)
+
     def test_importing_starts_nothing(self):
         script = (
             "import sys, threading, tensorflow as tf\n"
@@ -250,6 +274,12 @@ class EnvironmentTest(parameterized.TestCase):
     def test_a_changed_keras_is_named(self, name, parameters):
         with self.assertRaisesRegex(RuntimeError, f"has no Model.{name}"):
             hooks.find_owner(hooks.Hook("keras:Model", name, parameters, print))
+
+    @parameterized.parameters(("context.Context.gone", "self"), ("context.context", "self"))
+    def test_a_changed_tensorflow_is_named(self, path, parameters):
+        self.enter_context(mock.patch.dict(versions.TENSORFLOW_NEEDS, {path: parameters}))
+        with self.assertRaisesRegex(RuntimeError, rf"TensorFlow 2\S+ has no {path}\(self\)"):
+            versions.check.__wrapped__()
 
     def test_untested_versions_are_named(self):
         self.assertIsNone(versions.untested("TensorFlow", "2.22.1"))

@@ -14,9 +14,10 @@ import tensorflow as tf
 
 from strategies.cluster import report, watchdog
 from strategies.cluster.bulletin import Bulletin, Notice
-from strategies.cluster.monitor import Monitor, Wait, describe
+from strategies.cluster.monitor import Monitor, Wait
 from strategies.cluster.shared_work import SharedWork
 from strategies.cluster.wire import Wire
+from strategies.cluster.wording import describe
 
 _GRACE_SECONDS = 3.0
 

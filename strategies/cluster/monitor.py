@@ -1,18 +1,15 @@
 """Finds out why an exchange between workers does not finish, and ends it with that reason."""
 
 import dataclasses
-import os
 import threading
 import time
 from collections.abc import Callable
 
 import tensorflow as tf
 
-from strategies.cluster import report, saving, timeout
+from strategies.cluster import report, saving, timeout, wording
 from strategies.cluster.bulletin import Bulletin, Notice
 from strategies.cluster.wire import Wire
-
-VARIABLE_CREATION = "the creation of variables"
 
 _SUSPICIOUS_SECONDS = 1.0
 _ROLL_CALL_SECONDS = 1.0
@@ -41,7 +38,7 @@ class Wait:
 
     @property
     def operation(self) -> str:
-        return _excerpt(self.signature, 0)
+        return wording.excerpt(self.signature, 0)
 
 
 class Monitor:
@@ -77,7 +74,10 @@ class Monitor:
         self.failed_steps += 1
         if self.failure is None:
             self._bulletin.post(
-                "stumbled", steps=self.failed_steps, exchanges=self.exchanges, cause=describe(error)
+                "stumbled",
+                steps=self.failed_steps,
+                exchanges=self.exchanges,
+                cause=wording.describe(error),
             )
 
     def fail(self, kind: str, culprit: int | None, cause: str) -> tf.errors.OpError:
@@ -92,7 +92,7 @@ class Monitor:
         deadline = time.monotonic() + 4
         while self.failure is None and time.monotonic() < deadline:
             time.sleep(0.05)
-        return self.fail("lost", None, f"{wait.operation} failed with {describe(error)}")
+        return self.fail("lost", None, f"{wait.operation} failed with {wording.describe(error)}")
 
     def _adopt(self, kind: str, culprit: int | None, cause: str) -> tf.errors.OpError:
         with self._lock:
@@ -167,7 +167,7 @@ class Monitor:
             if status["number"] == wait.number and status["tag"] not in (None, wait.tag):
                 self.announce()
                 sides = {self._wire.index: wait.signature, worker: status["signature"]}
-                self.fail("mismatch", None, _mismatch_message(sides))
+                self.fail("mismatch", None, wording.mismatch_message(sides))
 
     def _check_deaths(self, wait: Wait) -> None:
         for worker in self._peers():
@@ -220,45 +220,9 @@ class Monitor:
         late = [w for w in self._peers() if w in answers and answers[w]["number"] < wait.number]
         groups = {"no answer: frozen or cut off": silent}
         for worker in late:
-            groups.setdefault(_why_late(answers[worker]), []).append(worker)
+            groups.setdefault(wording.why_late(answers[worker]), []).append(worker)
         text = " and ".join(f"{report.name_all('worker', w)} ({s})" for s, w in groups.items() if w)
         return silent + late, text or "the network (every worker has got there)"
 
     def _peers(self) -> list[int]:
         return [worker for worker in range(self._wire.size) if worker != self._wire.index]
-
-
-def _why_late(status: Notice) -> str:
-    if status["missing_replicas"]:
-        return f"alive, but its {status['missing_replicas']} has not got there"
-    if status["since_saving"] is not None and status["since_saving"] < 1:
-        return "saving"
-    return "alive, but has not got there"
-
-
-def _mismatch_message(sides: dict[int, str]) -> str:
-    alike = len(os.path.commonprefix(list(sides.values())))
-    lines = "".join(f"\n  worker {w}: {_excerpt(sides[w], alike)}" for w in sorted(sides))
-    if any(signature.startswith(VARIABLE_CREATION) for signature in sides.values()):
-        return (
-            f"The workers build unlike models, or build them at different points:{lines}\nEvery "
-            "worker must create the same variables in the strategy's scope, in one order."
-        )
-    return (
-        f"The workers are in different collectives:{lines}\nEvery worker must run the same "
-        "collectives, with the same shapes and dtypes, in the same order."
-    )
-
-
-def _excerpt(signature: str, position: int) -> str:
-    """The start of a long signature, and the part around `position`."""
-    start = position - 60 if position > 160 else 0
-    head = f"{signature[:60]} ... " if start else ""
-    return head + signature[start : start + 240] + (" ..." if len(signature) > start + 240 else "")
-
-
-def describe(error: BaseException) -> str:
-    text = str(error).strip()
-    if len(text) > 2000:  # TensorFlow's errors put the reason after a long traceback.
-        text = f"{text[:300]} ... {text[-1500:]}"
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -11,17 +11,14 @@ import threading
 from collections.abc import Iterator, Sequence
 
 from strategies.cluster import report, timeout
-
-
-def _split(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    return host.strip("[]"), int(port)
+from strategies.cluster.addresses import split_address
 
 
 def probe(address: str) -> bool | None:
     """True if something listens there, False if the host says that nothing does, else None."""
+    host, port = split_address(address)
     try:
-        socket.create_connection(_split(address), timeout=0.5).close()
+        socket.create_connection((host.strip("[]"), port), timeout=0.5).close()
     except ConnectionRefusedError:
         return False
     except OSError:
@@ -34,7 +31,7 @@ def is_taken(address: str) -> bool:
     with socket.socket() as trial:
         trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            trial.bind(("", _split(address)[1]))
+            trial.bind(("", split_address(address)[1]))
         except OSError as error:
             return error.errno == errno.EADDRINUSE
     return False

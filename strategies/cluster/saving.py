@@ -3,19 +3,15 @@
 import sys
 import threading
 
-_SAVING_MODULES = (
-    "keras.src.export.",
-    "keras.src.saving.",
-    "tensorflow.python.checkpoint.",
-    "tensorflow.python.saved_model.save",
-)
+# The starts of their names. Support for a library that saves adds its own.
+modules = ["tensorflow.python.checkpoint.", "tensorflow.python.saved_model.save"]
 
 
 def main_thread_is_saving() -> bool:
     """Looks at the stack, since a save may spend its time long before it writes a file."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame is not None:
-        if str(frame.f_globals.get("__name__")).startswith(_SAVING_MODULES):
+        if str(frame.f_globals.get("__name__")).startswith(tuple(modules)):
             return True
         frame = frame.f_back
     return False

@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from strategies.cluster import report, timeout
 from strategies.cluster.bulletin import Bulletin, Notice
-from strategies.cluster.monitor import Monitor, describe
+from strategies.cluster.monitor import Monitor
 from strategies.cluster.wire import Wire
+from strategies.cluster.wording import describe
 
 _COMPANY_SECONDS = 10.0
 

@@ -156,7 +156,9 @@ class Mailroom:
         if moving:
             self._note_missing("")
             return
-        what = list(self._sites)[max(seen) // _SITE - 1]
+        # Two threads that call one function at once add their numbers up.
+        sites = {number: what for what, number in list(self._sites.items())}
+        what = sites.get(max(seen) // _SITE, "several collectives at once")
         absent = [self._first_replica + r for r, status in enumerate(seen) if status < _SITE]
         names = report.name_all("replica", absent) or "the other devices"
         self._note_missing(names if absent else "")

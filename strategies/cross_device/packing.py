@@ -13,7 +13,7 @@ from strategies.cross_device import encoding
 from strategies.cross_device.compression import Compression
 from strategies.cross_device.rules import SUM, Rule
 
-DEFAULT_BYTES_PER_PACK = 4 << 20
+DEFAULT_BYTES_PER_PACK = 8 << 20
 
 Spec = tuple[np.dtype, tuple[Any, ...]]
 

@@ -3,20 +3,19 @@
 import contextlib
 import functools
 import pickle
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from strategies import tracing
-from strategies.cluster import watchdog
-from strategies.cluster.collective_wire import as_tensor
+from strategies.cluster.buffers import as_tensor
 from strategies.cluster.link import Link
 from strategies.cluster.wire import Wire
 from strategies.cross_device import encoding
 from strategies.cross_device.compression import Compression
+from strategies.cross_device.order import order_of
 from strategies.cross_device.packing import DEFAULT_BYTES_PER_PACK, Pack, Plan, Spec
 from strategies.cross_device.rules import Rule
 from tfdist_values import _tf
@@ -115,7 +114,7 @@ class Workers:
             arrays = call(*(tensor._numpy() for tensor in tensors))
             with tf.device(self.host):
                 return [_adopt(array, dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
-        orders = [_order_of(self)] if self.link else []
+        orders = [order_of(self.link, self.host)] if self.link else []
         tracing.require(orders)
         with tf.device(self.host):
             with tf.control_dependencies([order.step() for order in orders]):
@@ -129,7 +128,7 @@ class Workers:
         """Makes the graph's later exchanges wait for the current control dependencies."""
         if self.link is not None:
             with tf.device(self.host):
-                _order_of(self).step()
+                order_of(self.link, self.host).step()
 
     def barrier(self, name: str = "barrier") -> None:
         if self.link is not None:
@@ -167,44 +166,9 @@ class Workers:
 
     def step(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds work that holds collectives, so that an error in it reaches the peers."""
-        return contextlib.nullcontext() if self.link is None else _order_of(self).guarding()
-
-
-class _Order:
-    """Orders a link's exchanges in every graph, by writing one variable before and after each."""
-
-    def __init__(self, link: Link, host: str) -> None:
-        self._monitor = link.monitor
-        self._variable = tracing.plain_variable(np.int64(0), host, "tfdist_order")
-
-    def step(self) -> tf.Operation:
-        handle = self._variable.handle
-        return tf.raw_ops.AssignVariableOp(resource=handle, value=tf.constant(0, tf.int64))
-
-    @contextlib.contextmanager
-    def guarding(self) -> Iterator[None]:
-        monitor = self._monitor
-        try:
-            yield
-        except BaseException as error:
-            watchdog.raise_if_ctrl_c(error)
-            # TensorFlow reports whatever a callback raised as an UnknownError.
-            if monitor.failure is not None and isinstance(error, tf.errors.OpError):
-                raise monitor.failure from None
-            if not getattr(error, "_tfdist_counted", False):
-                vars(error)["_tfdist_counted"] = True
-                monitor.stumble(error)
-            raise
-
-
-_orders: "weakref.WeakKeyDictionary[Link, _Order]" = weakref.WeakKeyDictionary()
-
-
-def _order_of(workers: Workers) -> _Order:
-    assert workers.link is not None
-    if workers.link not in _orders:
-        _orders[workers.link] = _Order(workers.link, workers.host)
-    return _orders[workers.link]
+        if self.link is None:
+            return contextlib.nullcontext()
+        return order_of(self.link, self.host).guarding()
 
 
 def _static_specs(tensors: Sequence[tf.Tensor], rules: Sequence[Rule]) -> list[Spec] | None:

@@ -10,9 +10,11 @@ def install() -> None:
     if keras.backend.backend() != "tensorflow":
         return
     from strategies import tracing
+    from strategies.cluster import saving
     from strategies.keras_support import hooks, layers
     from strategies.replicas import thread_state
 
     tracing.install()
     hooks.install()
+    saving.modules += ["keras.src.export.", "keras.src.saving."]
     thread_state.carriers.append(layers.carry_global_state)

@@ -42,9 +42,14 @@ def with_one_writer(original: Callable[..., Any], self: Any, *args: Any, **kwarg
     mine = json.dumps([paths, restores]).encode()
     plans = [json.loads(row) for row in workers.gather_bytes(f"Model.{original.__name__}", mine)]
     taken = {path for theirs, _ in plans[: workers.index] for path in theirs}
-    if any(theirs for _, theirs in plans) and not isinstance(given, keras.callbacks.CallbackList):
-        call.arguments["callbacks"] = [_EndTogether(workers), *callbacks, _ResumeTogether(workers)]
     with contextlib.ExitStack() as stack:
+        if any(theirs for _, theirs in plans):
+            first, last = _EndTogether(workers), _ResumeTogether(workers, self)
+            if isinstance(given, keras.callbacks.CallbackList):
+                stack.callback(setattr, given, "callbacks", given.callbacks)
+                given.callbacks = [first, *given.callbacks, last]
+            else:
+                call.arguments["callbacks"] = [first, *callbacks, last]
         for (callback, name), path in zip(logs, paths, strict=True):
             if path in taken:
                 stack.enter_context(_redirected(callback, name))
@@ -81,9 +86,10 @@ class _EndTogether(keras.callbacks.Callback):
 class _ResumeTogether(keras.callbacks.Callback):
     """Workers that do not share a folder may have found different backups, or none."""
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: Workers, model: Any) -> None:
         super().__init__()
         self._workers = workers
+        self.set_model(model)
 
     def on_train_begin(self, logs: Any = None) -> None:
         model, mine = self.model, str(self.model._initial_epoch or 0).encode()

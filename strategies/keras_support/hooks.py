@@ -2,12 +2,12 @@
 
 import functools
 import importlib
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 
+from strategies import versions
 from strategies.keras_support import callbacks, layers, losses, metrics, optimizers, saving, trainer
 
 
@@ -36,6 +36,7 @@ _LOSS = "keras.src.losses.loss"
 _TRAINER = "keras.src.backend.tensorflow.trainer"
 _SAVING = "keras.src.saving.saving_lib"
 _LEGACY = "keras.src.legacy.saving.legacy_h5_format"
+_UPDATE_PARAMETERS = "self distribution grads_and_vars learning_rate"
 
 HOOKS = (
     Hook(_MODEL, "compile", "self optimizer", trainer.compile_in_scope),
@@ -58,6 +59,7 @@ HOOKS = (
     Hook(_SCALER, "check_finite", "self grads", optimizers.check_finite),
     Hook(_OPTIMIZER, "_clip_gradients", "self grads", optimizers.clip),
     Hook(_OPTIMIZER, "_all_reduce_sum_gradients", "self grads_and_vars", optimizers.skip_late_sum),
+    Hook(_OPTIMIZER, "_distributed_tf_update_step", _UPDATE_PARAMETERS, optimizers.update_all),
     Hook(_OPTIMIZER, "add_variable_from_reference", "self reference_variable", optimizers.add_slot),
     Hook(_NORM, "_moments", "self inputs mask", layers.moments),
     Hook("keras:Variable", "assign_add", "self value", layers.add_to_variable),
@@ -95,16 +97,11 @@ def find_owner(hook: Hook) -> Any:
         if class_name:
             bases = getattr(owner, class_name).__mro__
             owner = next(base for base in bases if hook.name in vars(base))
-        found = list(inspect.signature(getattr(owner, hook.name)).parameters)
+        function = getattr(owner, hook.name)
     except (ImportError, AttributeError, StopIteration):
-        found = []
-    expected = hook.parameters.split()
-    if found[: len(expected)] != expected:
-        raise RuntimeError(
-            f"Keras {keras.__version__} has no {class_name or module}.{hook.name}"
-            f"({', '.join(expected)}), which tfdist-values needs to give the one-device result. "
-            "Install a Keras that its README lists as tested."
-        )
+        function = None
+    name = f"{class_name or module}.{hook.name}"
+    versions.require("Keras", keras.__version__, name, function, hook.parameters)
     return owner
 
 

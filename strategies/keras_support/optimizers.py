@@ -1,7 +1,7 @@
 """Sums gradients before an optimizer clips them or looks for overflow."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -114,6 +114,34 @@ def skip_late_sum(original: Callable[..., Any], self: Any, grads_and_vars: Any) 
     replica = one_of_several()
     already_summed = replica is not None and UPDATING in replica.modes
     return grads_and_vars if already_summed else original(self, grads_and_vars)
+
+
+def update_all(
+    original: Callable[..., Any], self: Any, distribution: Any, grads_and_vars: Any, rate: Any
+) -> Any:
+    """Reads the step count and the learning rate once, not once for each variable.
+
+    The graph optimizer can then merge what Adam derives from them, a third of its operations.
+    """
+    stock_rule = type(self).update_step.__module__.startswith("keras.")
+    if one_of_several() is None or tf.executing_eagerly() or not stock_rule:
+        return original(self, distribution, grads_and_vars, rate)
+    rate = tf.convert_to_tensor(rate) if isinstance(rate, keras.Variable) else rate
+    with holding([self._iterations], [tf.convert_to_tensor(self._iterations)]):
+        return original(self, distribution, grads_and_vars, rate)
+
+
+@contextlib.contextmanager
+def holding(variables: Sequence[Any], tensors: Sequence[tf.Tensor]) -> Iterator[None]:
+    """Makes Keras variables read as these tensors for a while."""
+    originals = [variable._value for variable in variables]
+    try:
+        for variable, tensor in zip(variables, tensors, strict=True):
+            variable._value = tensor
+        yield
+    finally:
+        for variable, original in zip(variables, originals, strict=True):
+            variable._value = original
 
 
 def add_slot(

@@ -8,6 +8,7 @@ from typing import Any
 from strategies import files
 from strategies.extended import Extended
 from strategies.keras_support import metrics
+from strategies.keras_support.optimizers import holding
 from strategies.keras_support.ours import extended_of
 
 
@@ -64,11 +65,5 @@ def whole_accumulators(extended: Extended, model: Any) -> Iterator[None]:
         yield
         return
     totals = extended._variables.group.read_all_for_saving([v._value for v in spread])
-    originals = [variable._value for variable in spread]
-    try:
-        for variable, total in zip(spread, totals, strict=True):
-            variable._value = total
+    with holding(spread, totals):
         yield
-    finally:
-        for variable, original in zip(spread, originals, strict=True):
-            variable._value = original

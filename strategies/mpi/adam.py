@@ -13,7 +13,7 @@ from strategies.cross_device.rules import Rule
 from strategies.mpi import averaging
 from strategies.mpi.ranks import ranks_of
 from strategies.mpi.sync import copy_from_first
-from strategies.mpi.variables import unwrapped
+from strategies.variables.wrappers import unwrapped
 
 _NAME = "MpiAdamOptimizer"
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 from strategies.cross_device.workers import Workers
 from strategies.mpi import variables as listing
 from strategies.mpi.ranks import raise_problems, ranks_of
+from strategies.variables.wrappers import unwrapped
 
 _MAX_LISTED = 5
 
@@ -35,7 +36,7 @@ def sync_params(params: Iterable[Any], comm: Any = None) -> None:
         for position, member in enumerate(members):
             if not listing.is_variable(member):
                 raise ValueError(f"params[{position}] is a {type(member).__name__}, no variable.")
-        return [listing.unwrapped(member) for member in members]
+        return [unwrapped(member) for member in members]
 
     _sync("sync_params", comm, given, by_name=False)
 

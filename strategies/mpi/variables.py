@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from strategies.variables.wrappers import unwrapped
 from tfdist_values import DistributedVariable, _tf
 
 _COUNTER = re.compile(r"_(\d+)(?=[/_:])")
@@ -16,10 +17,6 @@ _HOLDERS = (tf.Module, tf.train.Checkpoint, keras.Layer)
 
 def is_variable(value: Any) -> bool:
     return isinstance(value, (tf.Variable, keras.Variable))
-
-
-def unwrapped(variable: Any) -> tf.Variable:
-    return variable.value if isinstance(variable, keras.Variable) else variable
 
 
 def variables_under(roots: Sequence[Any]) -> list[tf.Variable]:

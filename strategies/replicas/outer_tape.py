@@ -20,8 +20,6 @@ def recording_tapes() -> list[tf.GradientTape]:
 
 def join_copies(variables: Iterable[Any]) -> None:
     """Sends the gradient of each copy to the first, which stands for the variable outside `run`."""
-    if not _tf.record.could_possibly_record():
-        return
     for variable in variables:
         if not isinstance(variable, MirroredVariable) or not variable.trainable:
             continue

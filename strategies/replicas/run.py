@@ -14,7 +14,7 @@ from strategies.replicas.context import ReplicaContext
 from strategies.replicas.ordering import Segment
 from strategies.replicas.thread_state import ThreadState
 from strategies.replicas.turns import Meeting, Turns
-from tfdist_values import select_replica
+from tfdist_values import _tf, select_replica
 
 
 class Run:
@@ -126,7 +126,8 @@ class Run:
 
 
 def _join_copies_of_function(function: Any) -> None:
-    outer_tape.join_copies(function.graph.variables)
+    if _tf.record.could_possibly_record():  # Listing the variables would slow every step.
+        outer_tape.join_copies(function.graph.variables)
 
 
 def _call_stack() -> Iterator[tuple[str, int]]:

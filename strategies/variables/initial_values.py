@@ -15,12 +15,13 @@ import numpy as np
 import tensorflow as tf
 
 from strategies import tracing
+from strategies.cluster import buffers
 from strategies.cluster.link import Link
-from strategies.cluster.monitor import VARIABLE_CREATION
+from strategies.cluster.wording import VARIABLE_CREATION
 from strategies.cross_device import encoding
 from strategies.cross_device.workers import Workers
 
-_BATCH_BYTES = 16 << 20
+_BATCH_BYTES = 4 << 20
 
 
 @dataclasses.dataclass
@@ -66,6 +67,7 @@ class InitialValues:
                     self._apply_received()
         finally:
             self._busy = False
+            buffers.release()
 
     def _before_exchange(self) -> None:
         self.settle()
