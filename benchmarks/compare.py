@@ -19,9 +19,9 @@ import systems
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 LABELS = {"16": "all-reduce, 16 MiB", "64": "all-reduce, 64 MiB"}
-STEPS = ("traced:16:12", "traced:64:3", "traced:mlp:12", "traced:deep:100", "traced:embed:30")
+STEPS = ("traced:16:12", "traced:64:3", "traced:mlp:30", "traced:deep:200", "traced:embed:60")
 EAGER = ("eager:16:5", "eager:mlp:3", "eager:deep:3", "eager:embed:5")
-MLP_MIB, MLP_BUCKETS = 16, 4
+MLP_MIB, MLP_BUCKETS = 16, 2
 
 
 def in_turn(rounds: int, runs: dict[str, Callable[[], dict]]) -> dict[str, dict[str, Any]]:
@@ -90,6 +90,26 @@ def plot(results: dict[str, dict[str, float]]) -> None:
     figure.savefig(PAGE.with_suffix(".png"), dpi=90)
 
 
+def two_hosts(args: argparse.Namespace) -> str:
+    with network.link(None) as names:
+        runs = {
+            label: lambda system=system: network.run_over_grpc(names, system, STEPS)
+            for label, system in {"Ours, collectives": "ours", "Stock": "stock"}.items()
+        }
+        return by_job(in_turn(args.rounds, runs))
+
+
+def checks(args: argparse.Namespace) -> str:
+    names = {"MPI": "ours/mpi", "Collectives": "ours/collective"}
+    jobs = ["checks:mlp:20", "checks:deep:200", "checks:embed:1000"]
+    results = in_turn(args.rounds, runs_of(names, jobs))
+    rows = [
+        [job.partition(":")[2], *(f"{t[job][1] / t[job][0]:.1%}" for t in results.values())]
+        for job in results["MPI"]
+    ]
+    return table(["The checks' share of a step", *names], rows)
+
+
 def eager(args: argparse.Namespace) -> str:
     names = {"Ours, collectives": "ours/collective", "Stock": "stock/collective"}
     return by_job(in_turn(args.rounds, runs_of(names, EAGER)))
@@ -124,8 +144,8 @@ def growth(args: argparse.Namespace) -> str:
 
 def over_tcp(args: argparse.Namespace) -> str:
     choices = {
-        "Buckets of 4 MiB (default)": [],
-        "Buckets of 8 MiB": [f"--bytes-per-pack={8 << 20}"],
+        "Buckets of 4 MiB": [f"--bytes-per-pack={4 << 20}"],
+        "Buckets of 8 MiB (default)": [],
         "One bucket: no overlap": [f"--bytes-per-pack={1 << 30}"],
         "fp16": ["--compression=fp16"],
         "bf16": ["--compression=bf16"],
@@ -135,6 +155,11 @@ def over_tcp(args: argparse.Namespace) -> str:
         runs = {k: lambda o=o: network.run(names, ["traced:mlp:8"], *o) for k, o in choices.items()}
         results = in_turn(args.rounds, runs)
         times = network.run(names, [f"traced:{size}:10" for size in sizes])
+    runs = {
+        k: lambda o=o: systems.run("ours/mpi", ["traced:mlp:30"], *o) for k, o in choices.items()
+    }
+    nearby = in_turn(args.rounds, runs)
+    rows = ([k, *results[k].values(), *nearby[k].values()] for k in choices)
     model = cost_model.Network.fit(dict(zip(sizes, times.values(), strict=True)))
     compute = systems.run("limit", ["traced:mlp:12"])["traced:mlp"]
     counts = (8, 32, 128, 512)
@@ -147,7 +172,7 @@ def over_tcp(args: argparse.Namespace) -> str:
     ]
     return "\n\n".join(
         [
-            table(["mlp step", "ms"], ([k, *times.values()] for k, times in results.items())),
+            table(["mlp step over MPI, ms", "At 1 Gbit/s", "On one host"], rows),
             f"**A projection, not a measurement.** Fitted on that link: {model.latency_ms:.2f} ms "
             f"a round, {model.ms_per_mib:.1f} ms a MiB, and {compute:.0f} ms of computation for "
             "32 rows, taken to grow with the rows.",
@@ -165,10 +190,19 @@ def hardware(_: argparse.Namespace) -> str:
     return f"{cores} cores of {model[1] if model else platform.machine()}; {packages}."
 
 
-SECTIONS = {
-    section.__name__: section
-    for section in (hardware, workers, eager, devices, first_step, fit, growth, over_tcp)
-}
+_IN_ORDER = (
+    hardware,
+    workers,
+    two_hosts,
+    eager,
+    checks,
+    devices,
+    first_step,
+    fit,
+    growth,
+    over_tcp,
+)
+SECTIONS = {section.__name__: section for section in _IN_ORDER}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Times two MPI workers that talk over a rate-limited TCP link between network namespaces.
+"""Times two workers that talk over TCP between network namespaces, as two hosts would.
 
 It needs root and iproute2. `compare.py` calls it.
 """
@@ -21,8 +21,8 @@ def ip(*arguments: str) -> None:
 
 
 @contextlib.contextmanager
-def link(rate: str) -> Iterator[list[str]]:
-    """Yields two namespaces that are joined by a link of that rate, such as "1gbit"."""
+def link(rate: str | None) -> Iterator[list[str]]:
+    """Yields two namespaces that are joined by a link of that rate, such as "1gbit", or of any."""
     names = [f"tfdist-bench-{os.getpid()}-{side}" for side in range(2)]
     with contextlib.ExitStack() as stack:
         for name in names:
@@ -33,8 +33,9 @@ def link(rate: str) -> Iterator[list[str]]:
             ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
             for device in ("lo", "wire"):
                 ip("-n", name, "link", "set", device, "up")
-            shape = ["tbf", "rate", rate, "burst", "128k", "latency", "100ms"]
-            ip("netns", "exec", name, "tc", "qdisc", "add", "dev", "wire", "root", *shape)
+            if rate is not None:
+                shape = ["tbf", "rate", rate, "burst", "128k", "latency", "100ms"]
+                ip("netns", "exec", name, "tc", "qdisc", "add", "dev", "wire", "root", *shape)
         yield names
 
 
@@ -43,3 +44,14 @@ def run(names: Sequence[str], jobs: Sequence[str], *options: str) -> dict:
     first, second = (["-n", "1", "ip", "netns", "exec", name, *worker] for name in names)
     settings = {**OVER_TCP, "FI_TCP_IFACE": "wire", "TF_NUM_INTEROP_THREADS": "2"}
     return systems.collect([([systems.MPIEXEC, *first, ":", *second], settings)])
+
+
+def run_over_grpc(names: Sequence[str], system: str, jobs: Sequence[str]) -> dict:
+    worker = [sys.executable, systems.WORKER, system, *jobs]
+    settings = systems.cluster([f"{address}:2222" for address in ADDRESSES])
+    return systems.collect(
+        [
+            (["ip", "netns", "exec", name, *worker], {**own, "no_grpc_proxy": ",".join(ADDRESSES)})
+            for name, own in zip(names, settings, strict=True)
+        ]
+    )

@@ -23,7 +23,7 @@ import psutil
 STEPS_PER_EPOCH = 50
 EPOCHS_PER_KILL = 3
 HANG_SECONDS = 180
-MAX_GROWTH_MIB, MAX_NEW_THREADS = 20, 2
+MAX_GROWTH_MIB, MAX_NEW_THREADS = 8, 2
 
 Event = dict[str, Any]
 
@@ -34,7 +34,7 @@ def record(kind: str, **fields: Any) -> None:
         file.write(json.dumps({**event, **fields}) + "\n")
 
 
-def train(epochs: int, kills: int, seed: int) -> None:
+def train(epochs: int, kills: int, seed: int, backs_up: int) -> None:
     """A worker. In each of the first `kills` attempts, a timer kills one."""
     import keras
     import numpy as np
@@ -76,21 +76,22 @@ def train(epochs: int, kills: int, seed: int) -> None:
         mark()
 
     x = np.random.default_rng(seed).normal(size=(8 * STEPS_PER_EPOCH, 4)).astype("float32")
-    callbacks = [
-        keras.callbacks.LambdaCallback(on_epoch_begin=begin, on_epoch_end=lambda *_: mark()),
-        keras.callbacks.BackupAndRestore("backup"),
-    ]
+    clock = keras.callbacks.LambdaCallback(on_epoch_begin=begin, on_epoch_end=lambda *_: mark())
+    callbacks = [clock, keras.callbacks.BackupAndRestore("backup")] if backs_up else [clock]
     model.fit(x, x[:, :1], 8, epochs, verbose=0, shuffle=False, callbacks=callbacks)
     record("end", weights=[weight.tolist() for weight in model.get_weights()])
 
 
-def run_job(transport: str, epochs: int, kills: int, seed: int) -> list[Event]:
+def run_job(
+    transport: str, epochs: int, kills: int, seed: int, backs_up: bool = True
+) -> list[Event]:
     with tempfile.TemporaryDirectory(prefix="tfdist-soak-") as folder:
         events, log = Path(folder, "events"), Path(folder, "log")
         events.touch()
         command = [sys.executable, "-m", "strategies.launcher", "run", "-n", "2"]
         command += ["--transport", transport, "--max-restarts", str(kills)]
-        command += [os.path.abspath(__file__), "--worker", str(epochs), str(kills), str(seed)]
+        command += [os.path.abspath(__file__), "--worker"]
+        command += map(str, (epochs, kills, seed, int(backs_up)))
         with log.open("w") as output:
             job = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output)
         try:
@@ -115,7 +116,8 @@ def select(events: list[Event], kind: str, **fields: Any) -> list[Event]:
 
 def stays_flat(transport: str, steps: int, seed: int) -> bool:
     epochs = -(-steps // STEPS_PER_EPOCH)
-    events, flat = run_job(transport, epochs + 1, 0, seed), True
+    # Keras's own save_weights keeps some memory at each call, which would hide a leak of ours.
+    events, flat = run_job(transport, epochs + 1, 0, seed, backs_up=False), True
     for worker in range(2):
         samples = select(events, "epoch", worker=worker)
         warm, last = samples[max(1, epochs // 10)], samples[-1]
@@ -153,7 +155,7 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=50, help="0 skips the kills")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--transport", choices=("mpi", "collective"), default="mpi")
-    parser.add_argument("--worker", type=int, nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--worker", type=int, nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
         train(*options.worker)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from strategies.cluster.ports import free_port
+from strategies.launcher.hosts import free_loopback_addresses
 
 WORKER = str(Path(__file__).with_name("worker.py"))
 MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
@@ -38,14 +38,16 @@ def run(system: str, jobs: Sequence[str], *options: str, horovod: str = "") -> d
         return collect([([*command, f"--{how}"], {})])
     if how != "collective":
         return collect([([MPIEXEC, "-n", "2", *command], {})])
-    cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
-    tasks = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
-    return collect(
-        [
-            (command, {"TF_CONFIG": json.dumps(t), "BENCHMARK_RANK": str(i)})
-            for i, t in enumerate(tasks)
-        ]
-    )
+    return collect([(command, settings) for settings in cluster(free_loopback_addresses(2))])
+
+
+def cluster(addresses: Sequence[str]) -> list[dict[str, str]]:
+    """Returns each worker's variables."""
+    configs = [
+        {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
+        for index in range(len(addresses))
+    ]
+    return [{"TF_CONFIG": json.dumps(c), "BENCHMARK_RANK": str(i)} for i, c in enumerate(configs)]
 
 
 def collect(commands: Sequence[tuple[list[str], dict[str, str]]]) -> dict:

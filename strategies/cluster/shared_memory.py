@@ -79,15 +79,14 @@ def connect(index: int, gather: Gather) -> SharedSums | None:
         places = gather(np.array([os.getpid(), descriptor, token], np.int64).view(np.uint8))
         with contextlib.suppress(OSError, ValueError):  # As between containers, or users.
             boards = [
-                _map(*place, writable=worker == index)
-                for worker, place in enumerate(places.view(np.int64).tolist())
+                _map(f"/proc/{pid}/fd/{fd}", theirs, writable=worker == index)
+                for worker, (pid, fd, theirs) in enumerate(places.view(np.int64).tolist())
             ]
         agreed = gather(np.array([bool(boards)], np.uint8)).all()
     return SharedSums(boards, index, gather) if agreed else None
 
 
-def _map(pid: int, descriptor: int, token: int, writable: bool) -> np.ndarray:
-    path = f"/proc/{pid}/fd/{descriptor}"
+def _map(path: str, token: int, writable: bool) -> np.ndarray:
     if not os.readlink(path).startswith(f"/memfd:tfdist-{token} "):
         raise FileNotFoundError(path)
     with open(path, "r+b" if writable else "rb", buffering=0) as file:
