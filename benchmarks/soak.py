@@ -8,7 +8,6 @@ import contextlib
 import json
 import os
 import random
-import re
 import signal
 import subprocess
 import sys
@@ -43,8 +42,6 @@ def train(epochs: int, kills: int, seed: int, backs_up: int) -> None:
 
     strategy = strategies.MultiWorkerMirroredStrategy()
     me, restart = strategy.worker_index, int(os.environ["TFDIST_RESTART"])
-    mapped = re.findall(r"/dev/shm/mpich_shm_\w+", Path("/proc/self/maps").read_text())
-    record("start", shared_memory=mapped)
     dice = random.Random(f"{seed} {restart}")
     victim, fraction, at_save = dice.randrange(2), dice.random(), dice.random() < 0.4
     keras.utils.set_random_seed(seed)
@@ -103,8 +100,6 @@ def run_job(
             job.terminate()
             job.wait()
             seen = [json.loads(line) for line in events.read_text().splitlines()]
-            for path in {path for event in seen for path in event.get("shared_memory", ())}:
-                Path(path).unlink(missing_ok=True)
         if code != 0:
             sys.exit(f"{log.read_text()[-4000:]}\nThe job {'hung' if code is None else 'failed'}.")
         return seen

@@ -52,6 +52,7 @@ def _initialize(membership: Membership, seconds: float) -> Any:
         with ctrl_c_kills():
             _init_releasing_the_gil(MPI)
         started.set()
+        report.note_mpi_files()
         atexit.register(_finalize, MPI, started_here=True)
     elif not _exit_arranged:
         atexit.register(_finalize, MPI, started_here=False)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,6 +22,15 @@ def name_all(kind: str, indices: Iterable[int]) -> str:
 def launcher_folder() -> Path | None:
     folder = os.environ.get("TFDIST_REPORT_DIR")
     return Path(folder) if folder else None
+
+
+def note_mpi_files() -> None:
+    """MPICH removes its shared memory only as it finalizes, so tell the launcher where it is."""
+    if folder := launcher_folder():
+        with contextlib.suppress(OSError):
+            maps = Path("/proc/self/maps").read_text(errors="replace")
+            for name in re.findall(r"/dev/shm/(mpich_\w+)", maps):
+                (folder / f"shm-{name}").touch()
 
 
 def note_failure(index: int, culprit: int | None, cause: str) -> None:

@@ -93,6 +93,8 @@ class _Attempt:
             self._interrupts.pass_to(None)
             self._release()
             processes.kill_descendants(spared=inherited)
+            for note in self._folder.glob("shm-*"):
+                Path("/dev/shm", note.name.removeprefix("shm-")).unlink(missing_ok=True)
         for relay in self._relays.values():
             relay.drain()
         for screen in self._console.screens.values():

@@ -1,6 +1,7 @@
 """Reads what the workers and their keepers leave in an attempt's folder.
 
 joined-<index>         the library, when the worker starts to join the group
+shm-<name>             the library, for each file that MPI has made in /dev/shm
 failure-<index>.json   the library: {"time", "worker" at fault or null, "cause"}
 leaving-<index>.json   the script runner, when the script fails: {"time", "code"}
 exit-<index>.json      the keeper, when the process has ended: {"time", "code"}

@@ -1,5 +1,6 @@
 """A worker that dies, freezes, raises, leaves or never comes ends the job, and is named."""
 
+import os
 import signal
 import time
 
@@ -28,6 +29,8 @@ class LostWorkerTest(FaultTestCase):
         )
         self.assertEqual(job.launcher_code(), 128 + signal.SIGKILL)
         self.assertIn(f"tfdist: worker {culprit} was killed by SIGKILL", job.log("launcher"))
+        listed = "\n".join(path.read_text() for path in job.folder.glob("shared-memory-*")).split()
+        self.assertEqual([path for path in listed if os.path.exists(path)], [])
         for index in others(culprit, workers):
             self.assertNotEqual(job.exit_code(index), 0)
             self.assertLess(job.seconds_from_fault_to_exit(index), 10)
