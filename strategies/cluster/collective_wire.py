@@ -23,13 +23,12 @@ class CollectiveWire:
     """Implements `Wire`. A collective's key comes from the tag, so unlike calls never meet."""
 
     name = "collective"
+    call_cost = 2 << 20
 
     def __init__(self, addresses: Sequence[str], index: int) -> None:
         self._addresses = addresses
         self.index, self.size = index, len(addresses)
         self._device = f"/job:worker/replica:0/task:{index}/device:CPU:0"
-        self._one_host = place_on_host(addresses, index)[1] == self.size
-        self.call_cost = (2 if self._one_host else 8) << 20
         self._tag = 0
         self._keys: dict[tuple, Any] = {}
         self._keys_in_use: set[int] = set()
@@ -78,7 +77,8 @@ class CollectiveWire:
     @functools.cached_property
     def _shared(self) -> shared_memory.SharedSums | None:
         """Every worker asks in the same exchange: that of the first large sum."""
-        return shared_memory.connect(self.index, self.gather) if self._one_host else None
+        one_host = place_on_host(self._addresses, self.index)[1] == self.size
+        return shared_memory.connect(self.index, self.gather) if one_host else None
 
     def _sum(self, array: np.ndarray) -> np.ndarray:
         with self._on_host():
