@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from strategies.cluster import buffers, collective_start, ports, shared_memory
+from strategies.cluster import buffers, collective_start, one_host, pipes, ports
 from strategies.cluster.addresses import place_on_host
+from strategies.cluster.shared_memory import SharedSums
 from tfdist_values import _tf
 
 _GROUP_KEY = 0x74666400
@@ -20,7 +21,10 @@ _BROADCAST_BYTES = 4 << 20
 
 
 class CollectiveWire:
-    """Implements `Wire`. A collective's key comes from the tag, so unlike calls never meet."""
+    """Implements `Wire`. A collective's key comes from the tag, so unlike calls never meet.
+
+    If all workers are on one host, sums and short gathers go round gRPC.
+    """
 
     name = "collective"
     call_cost = 2 << 20
@@ -30,6 +34,7 @@ class CollectiveWire:
         self.index, self.size = index, len(addresses)
         self._device = f"/job:worker/replica:0/task:{index}/device:CPU:0"
         self._tag = 0
+        self._error: Exception | None = None
         self._keys: dict[tuple, Any] = {}
         self._keys_in_use: set[int] = set()
         self._received = self._posted = 0
@@ -58,13 +63,24 @@ class CollectiveWire:
             self._keys[identity] = tf.constant(key)
         return {**self._group, "instance_key": self._keys[identity]}
 
+    @functools.cached_property
+    def _nearby(self) -> tuple[pipes.Pipes, SharedSums] | None:
+        """Every worker first asks for it in the same exchange."""
+        if place_on_host(self._addresses, self.index)[1] < self.size:
+            return None
+        return one_host.connect(self.index, self.size, self._gather, self._check)
+
+    def _check(self) -> None:
+        if self._error is not None:
+            raise self._error
+
     def sum(self, array: np.ndarray) -> np.ndarray:
+        if self._nearby and array.nbytes > pipes.MAX_BYTES:
+            return self._nearby[1].sum(array, lambda: self.gather(np.empty(0, np.uint8)))
         if array.nbytes * self.size <= _GATHER_UP_TO_BYTES:  # It takes half the rounds.
             rows = self.gather(array.view(np.uint8)).view(array.dtype)
             with np.errstate(all="ignore"):
                 return rows.sum(axis=0, dtype=array.dtype)
-        if self._shared is not None:
-            return self._shared.sum(array)
         chunks = round(array.nbytes / (self.size * _SEGMENT_BYTES))
         if chunks <= 1:
             return self._sum(array)
@@ -73,12 +89,6 @@ class CollectiveWire:
         for start in range(0, array.size, step):
             result[start : start + step] = self._sum(array[start : start + step])
         return result
-
-    @functools.cached_property
-    def _shared(self) -> shared_memory.SharedSums | None:
-        """Every worker asks in the same exchange: that of the first large sum."""
-        one_host = place_on_host(self._addresses, self.index)[1] == self.size
-        return shared_memory.connect(self.index, self.gather) if one_host else None
 
     def _sum(self, array: np.ndarray) -> np.ndarray:
         with self._on_host():
@@ -93,6 +103,11 @@ class CollectiveWire:
         return total._numpy()
 
     def gather(self, data: np.ndarray) -> np.ndarray:
+        if self._nearby and data.size <= pipes.MAX_BYTES:
+            return self._nearby[0].gather(data, self._tag)
+        return self._gather(data)
+
+    def _gather(self, data: np.ndarray) -> np.ndarray:
         with self._on_host():
             rows = tf.raw_ops.CollectiveGatherV2(
                 input=buffers.as_tensor(_words(data)),
@@ -118,6 +133,7 @@ class CollectiveWire:
         return data
 
     def interrupt(self, error: Exception) -> None:
+        self._error = error
         collective_start.abort(error)
 
     def is_gone(self, worker: int) -> bool:

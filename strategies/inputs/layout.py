@@ -99,6 +99,8 @@ def share(leaf: Any, replica: Any, replicas: int, rotation: int = 0) -> Any:
         )
 
     begin, end = start(replica), start(replica + 1)
+    if isinstance(leaf, tf.Tensor) and isinstance(end, int):  # Eagerly, ten times as fast.
+        return tf.raw_ops.StridedSlice(input=leaf, begin=[begin], end=[end], strides=[1])
     if not isinstance(leaf, tf.SparseTensor):
         return leaf[begin:end]
     others = leaf.dense_shape[1:]

@@ -20,7 +20,8 @@ from strategies.launcher.hosts import free_loopback_addresses
 from strategies.launcher.mpiexec import find_mpiexec
 
 DEADLINE = 90
-TRANSPORTS = ("collective", "mpi")
+# "grpc" is the collective transport as it runs between hosts.
+TRANSPORTS = ("collective", "grpc", "mpi")
 _HERE = Path(__file__).resolve().parent
 _FORKSERVER = str(_HERE / "fault_forkserver.py")
 _ENVIRONMENT = {
@@ -54,6 +55,8 @@ class Job:
     """Workers started by mpiexec, by `tfdist run` if it has options, or else with a TF_CONFIG."""
 
     def __init__(self, folder, transport, scenario, workers=2, tfdist=None, env=(), **arguments):
+        if transport == "grpc":
+            transport, arguments["apart"] = "collective", True
         self.folder, self.transport, self.workers = Path(folder), transport, workers
         self._processes = []
         script = str(_HERE / "fault_scenarios.py")

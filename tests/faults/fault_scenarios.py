@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 import strategies
-from strategies.cluster import timeout
+from strategies.cluster import one_host, timeout
 from strategies.cluster.discovery import discover
 
 ME = discover().index
@@ -354,4 +354,7 @@ def trains(kills):
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](**json.loads(sys.argv[2]))
+    arguments = json.loads(sys.argv[2])
+    if arguments.pop("apart", False):
+        one_host.connect = lambda *_: None  # What it answers where /proc leads to no peer.
+    globals()[sys.argv[1]](**arguments)

@@ -15,10 +15,13 @@ def others(culprit, workers=2):
 
 
 class LostWorkerTest(FaultTestCase):
-    @parameterized.parameters((1, 2, 2), (0, 2, 1), (2, 3, 1), (0, 3, 1))
-    def test_killed(self, culprit, workers, cpus):
+    @parameterized.product(
+        ({"culprit": 1, "workers": 2, "cpus": 2}, {"culprit": 0, "workers": 3, "cpus": 1}),
+        transport=("collective", "grpc"),
+    )
+    def test_killed(self, transport, culprit, workers, cpus):
         job = self.start(
-            "collective", "one_fails", fault="SIGKILL", culprit=culprit, workers=workers, cpus=cpus
+            transport, "one_fails", fault="SIGKILL", culprit=culprit, workers=workers, cpus=cpus
         )
         self.assert_fails(job, others(culprit, workers), f"worker {culprit} died .*{STEP}")
 
@@ -58,7 +61,8 @@ class LostWorkerTest(FaultTestCase):
         self.assertGreater(job.seconds_from_fault_to_exit(0), 2.5)
 
     @parameterized.product(
-        ({"culprit": 0, "workers": 2}, {"culprit": 1, "workers": 3}), transport=TRANSPORTS
+        ({"culprit": 0, "workers": 2}, {"culprit": 1, "workers": 3}),
+        transport=("collective", "mpi"),
     )
     def test_never_starts(self, transport, culprit, workers):
         job = self.start(transport, "never_starts", culprit=culprit, workers=workers)

@@ -21,7 +21,7 @@ class RecoveryTest(FaultTestCase):
     def test_restarts_end_with_the_weights_of_a_calm_run(self):
         calm = self.start("collective", "trains", kills=[], tfdist=[])
         self.assertEqual(calm.launcher_code(), 0, calm.logs())
-        for transport in TRANSPORTS:
+        for transport in ("collective", "mpi"):
             with self.subTest(transport):
                 options = ["--max-restarts", "2"]
                 job = self.start(transport, "trains", kills=["epoch", "save"], tfdist=options)
