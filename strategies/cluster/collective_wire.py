@@ -15,7 +15,7 @@ from strategies.cluster.shared_memory import SharedSums
 from tfdist_values import _tf
 
 _GROUP_KEY = 0x74666400
-_SEGMENT_BYTES = 1 << 20  # For each worker. Larger messages take fresh pages at every hop.
+_SEGMENT_BYTES = 2 << 20  # For each worker. Larger messages take fresh pages at every hop.
 _GATHER_UP_TO_BYTES = 512 << 10
 _BROADCAST_BYTES = 4 << 20
 
