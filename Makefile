@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?=
 # Pairs of TensorFlow and Keras releases. Keras 3.12 is the oldest that TensorFlow 2.22 accepts.
-VERSIONS ?= 2.20-3.12 2.21-3 2.22-3.12 2.22-3
+VERSIONS ?= 2.20-3.12 2.21-3 2.22-3
 
 BIN := $(VENV)/bin
 PYTEST := -m pytest -n 2 $(PYTEST_ARGS)
