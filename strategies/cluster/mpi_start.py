@@ -47,6 +47,8 @@ def _initialize(membership: Membership, seconds: float) -> Any:
     from mpi4py import MPI
 
     if not MPI.Is_initialized():
+        # UCX keeps a note of all memory that is unmapped, as Python's stack is after each callback.
+        os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "64M")
         started = threading.Event()
         threading.Thread(target=_guard, args=(started, membership, seconds), daemon=True).start()
         with ctrl_c_kills():

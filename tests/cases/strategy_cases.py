@@ -1,12 +1,14 @@
 """The strategy API. These cases assert for themselves, on any number of replicas above one."""
 
 import copy
+import mmap
 import os
 import traceback
 from pathlib import Path
 
 import keras
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
@@ -139,6 +141,14 @@ def case_large_sums(strategy):
         expected = sum(np.roll(base, replica) for replica in range(count))
         for total in local(strategy, strategy.run(step)):
             assert_array_equal(total, expected)
+
+
+def case_unmapped_memory_leaves_no_trace(strategy):
+    """Each exchange in a graph unmaps some. Left to itself, UCX would grow by 13 MiB here."""
+    before = psutil.Process().memory_info().rss
+    for _ in range(100_000):
+        mmap.mmap(-1, 16384).close()
+    assert psutil.Process().memory_info().rss - before < 6 << 20
 
 
 def case_results_do_not_share_memory(strategy):
