@@ -1,4 +1,4 @@
-"""Short gathers between the workers of one host, in a tenth of the time that gRPC takes."""
+"""Short gathers between the workers of one host, without the latency of gRPC."""
 
 import os
 import select

@@ -99,7 +99,7 @@ def share(leaf: Any, replica: Any, replicas: int, rotation: int = 0) -> Any:
         )
 
     begin, end = start(replica), start(replica + 1)
-    if isinstance(leaf, tf.Tensor) and isinstance(end, int):  # Eagerly, ten times as fast.
+    if isinstance(leaf, tf.Tensor) and isinstance(end, int):  # Skips the Python work of slicing.
         return tf.raw_ops.StridedSlice(input=leaf, begin=[begin], end=[end], strides=[1])
     if not isinstance(leaf, tf.SparseTensor):
         return leaf[begin:end]
