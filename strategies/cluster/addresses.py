@@ -42,6 +42,10 @@ def place_on_host(addresses: Sequence[str], index: int) -> tuple[int, int]:
     return neighbours.index(index), len(neighbours)
 
 
+def is_loopback(address: str) -> bool:
+    return _machine(address) == "localhost"
+
+
 def _machine(address: str) -> str:
     """Names the host with every spelling of loopback alike. No look-up: one could stall."""
     host = split_address(address)[0].lower()

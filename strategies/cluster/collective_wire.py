@@ -9,28 +9,29 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from strategies.cluster import buffers, collective_start, one_host, pipes, ports
+from strategies.cluster import buffers, collective_start, dialling, ports, shared_memory
 from strategies.cluster.addresses import place_on_host
-from strategies.cluster.shared_memory import SharedSums
+from strategies.cluster.sockets import Sockets
 from tfdist_values import _tf
 
 _GROUP_KEY = 0x74666400
 _SEGMENT_BYTES = 2 << 20  # For each worker. Larger messages take fresh pages at every hop.
 _GATHER_UP_TO_BYTES = 512 << 10
+_SHARED_FROM_BYTES = 64 << 10
 _BROADCAST_BYTES = 4 << 20
 
 
 class CollectiveWire:
     """Implements `Wire`. A collective's key comes from the tag, so unlike calls never meet.
 
-    If all workers are on one host, sums and short gathers go round gRPC.
+    Data go round gRPC if they can: over `direct` connections, and on one host in shared memory.
     """
 
     name = "collective"
     call_cost = 2 << 20
 
-    def __init__(self, addresses: Sequence[str], index: int) -> None:
-        self._addresses = addresses
+    def __init__(self, addresses: Sequence[str], index: int, direct: bool) -> None:
+        self._addresses, self._wants_direct = addresses, direct
         self.index, self.size = index, len(addresses)
         self._device = f"/job:worker/replica:0/task:{index}/device:CPU:0"
         self._tag = 0
@@ -64,23 +65,32 @@ class CollectiveWire:
         return {**self._group, "instance_key": self._keys[identity]}
 
     @functools.cached_property
-    def _nearby(self) -> tuple[pipes.Pipes, SharedSums] | None:
-        """Every worker first asks for it in the same exchange."""
-        if place_on_host(self._addresses, self.index)[1] < self.size:
+    def _direct(self) -> Sockets | None:
+        """Every worker first asks for this, and for `_shared`, in the same exchange."""
+        return dialling.connect(
+            self._addresses, self.index, self._wants_direct, self._gather, self._check
+        )
+
+    @functools.cached_property
+    def _shared(self) -> shared_memory.SharedSums | None:
+        on_one_host = place_on_host(self._addresses, self.index)[1] == self.size
+        if self._direct is None or not self.gather(np.array([on_one_host], np.uint8)).all():
             return None
-        return one_host.connect(self.index, self.size, self._gather, self._check)
+        return shared_memory.connect(self.index, self.gather)
 
     def _check(self) -> None:
         if self._error is not None:
             raise self._error
 
     def sum(self, array: np.ndarray) -> np.ndarray:
-        if self._nearby and array.nbytes > pipes.MAX_BYTES:
-            return self._nearby[1].sum(array, lambda: self.gather(np.empty(0, np.uint8)))
+        if array.nbytes >= _SHARED_FROM_BYTES and self._shared:
+            return self._shared.sum(array, lambda: self.gather(np.empty(0, np.uint8)))
         if array.nbytes * self.size <= _GATHER_UP_TO_BYTES:  # It takes half the rounds.
             rows = self.gather(array.view(np.uint8)).view(array.dtype)
             with np.errstate(all="ignore"):
                 return rows.sum(axis=0, dtype=array.dtype)
+        if self._direct:
+            return self._direct.sum(array, self._tag)
         chunks = round(array.nbytes / (self.size * _SEGMENT_BYTES))
         if chunks <= 1:
             return self._sum(array)
@@ -103,9 +113,7 @@ class CollectiveWire:
         return total._numpy()
 
     def gather(self, data: np.ndarray) -> np.ndarray:
-        if self._nearby and data.size <= pipes.MAX_BYTES:
-            return self._nearby[0].gather(data, self._tag)
-        return self._gather(data)
+        return self._direct.gather(data, self._tag) if self._direct else self._gather(data)
 
     def _gather(self, data: np.ndarray) -> np.ndarray:
         with self._on_host():
@@ -118,6 +126,8 @@ class CollectiveWire:
         return rows._numpy().view(np.uint8).reshape(self.size, -1)[:, : data.size]
 
     def broadcast(self, data: np.ndarray, root: int) -> np.ndarray:
+        if self._direct:
+            return self._direct.broadcast(data, root, self._tag)
         for start in range(0, data.size, _BROADCAST_BYTES):
             part = data[start : start + _BROADCAST_BYTES]
             words = _words(part)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from strategies.cluster import attendance, collective_start, mpi_start, ports
+from strategies.cluster import attendance, collective_start, dialling, mpi_start, ports
 from strategies.cluster.collective_wire import CollectiveWire
 from strategies.cluster.link import Link
 from strategies.cluster.membership import Membership
@@ -20,10 +20,11 @@ def join(membership: Membership, seconds: float) -> Link | None:
         return _over_mpi(membership, seconds)
     if membership.size == 1:
         return None
+    direct = dialling.is_wanted()
     attendance.note_joining(membership.index)
     addresses = start_server(membership, seconds)
     if "collective" not in _links:
-        _links["collective"] = Link(CollectiveWire(addresses, membership.index))
+        _links["collective"] = Link(CollectiveWire(addresses, membership.index, direct))
     return _links["collective"]
 
 

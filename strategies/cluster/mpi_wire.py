@@ -1,6 +1,5 @@
 """The MPI transport. Every wait polls, so that the watchdog can end it."""
 
-import itertools
 import os
 import threading
 import time
@@ -10,10 +9,9 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from strategies.cluster import buffers
+from strategies.cluster import buffers, ring
 
 _RING_FROM_BYTES = 32 << 10  # For each rank.
-_SEGMENT_BYTES = 1 << 20  # It is still in the cache when it is added.
 _BROADCAST_BYTES = 1 << 26
 _SUBMITTED, _PUBLISHED = 1, 2
 
@@ -45,32 +43,17 @@ class MpiWire:
             raise self._error
 
     def sum(self, array: np.ndarray) -> np.ndarray:
-        result = buffers.take(array.size, array.dtype)
         # MPI's own needs fewer rounds, but moves more bytes, and has no 16-bit floats.
-        if array.nbytes < self.size * _RING_FROM_BYTES and array.itemsize > 2:
-            self._wait(self._comm.Iallreduce(array, result))
-            return result
-        for part in _chunks(array, self.size * _SEGMENT_BYTES):
-            self._sum_on_ring(array[part], result[part])
+        if array.nbytes >= self.size * _RING_FROM_BYTES or array.itemsize <= 2:
+            return ring.sum_on_ring(array, self.index, self.size, self._pass_on)
+        result = buffers.take(array.size, array.dtype)
+        self._wait(self._comm.Iallreduce(array, result))
         return result
-
-    def _sum_on_ring(self, source: np.ndarray, result: np.ndarray) -> None:
-        """Each segment gains a rank's share on each hop, and then goes round once more, whole."""
-        ends = [source.size * rank // self.size for rank in range(self.size + 1)]
-        segments = [slice(*pair) for pair in itertools.pairwise(ends)]
-        segments = segments[self.index :: -1] + segments[: self.index : -1]
-        outgoing = source[segments[0]]
-        for segment in segments[1:]:
-            self._pass_on(outgoing, result[segment])
-            outgoing = buffers.add(result[segment], source[segment], out=result[segment])
-        for segment in segments[:-1]:
-            self._pass_on(outgoing, result[segment])
-            outgoing = result[segment]
 
     def _pass_on(self, outgoing: np.ndarray, incoming: np.ndarray) -> None:
         self._wait(
-            self._comm.Irecv(incoming.view(np.uint8), (self.index - 1) % self.size),
-            self._comm.Isend(outgoing.view(np.uint8), (self.index + 1) % self.size),
+            self._comm.Irecv(incoming, (self.index - 1) % self.size),
+            self._comm.Isend(outgoing, (self.index + 1) % self.size),
         )
 
     def gather(self, data: np.ndarray) -> np.ndarray:
@@ -79,8 +62,8 @@ class MpiWire:
         return rows
 
     def broadcast(self, data: np.ndarray, root: int) -> np.ndarray:
-        for part in _chunks(data, _BROADCAST_BYTES):
-            self._wait(self._comm.Ibcast(data[part], root))
+        for start in range(0, data.size, _BROADCAST_BYTES):
+            self._wait(self._comm.Ibcast(data[start : start + _BROADCAST_BYTES], root))
         return data
 
     def _wait(self, *requests: Any, spin: float = 0.001) -> None:
@@ -156,8 +139,3 @@ class MpiWire:
 
 # MPI may still write to the arrays that an unfinished request keeps alive.
 _abandoned: list[Any] = []
-
-
-def _chunks(array: np.ndarray, chunk_bytes: int) -> list[slice]:
-    step = chunk_bytes // array.itemsize
-    return [slice(start, start + step) for start in range(0, array.size, step)]

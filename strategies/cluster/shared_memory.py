@@ -1,12 +1,19 @@
-"""Sums through memory that the workers of one host share. gRPC copies each byte many times."""
+"""Sums through memory that the workers of one host share, and open in /proc.
 
+It has no name in any file system, so nothing is left behind when the processes end.
+"""
+
+import contextlib
+import mmap
+import os
+import secrets
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from strategies.cluster import buffers
 
-BOARD_BYTES = 4 << 20
+_BOARD_BYTES = 4 << 20
 
 
 class SharedSums:
@@ -18,7 +25,7 @@ class SharedSums:
     """
 
     def __init__(self, boards: Sequence[np.ndarray], index: int) -> None:
-        cell_bytes = BOARD_BYTES // (len(boards) * buffers.ALIGNMENT) * buffers.ALIGNMENT
+        cell_bytes = _BOARD_BYTES // (len(boards) * buffers.ALIGNMENT) * buffers.ALIGNMENT
         self._boards = [b[: len(boards) * cell_bytes].reshape(len(boards), -1) for b in boards]
         self._index = index
 
@@ -42,3 +49,29 @@ class SharedSums:
             for worker, part in enumerate(parts):
                 result[ends[worker] : ends[worker + 1]] = boards[worker][worker, : part.size]
         return result
+
+
+def connect(index: int, gather: Callable[[np.ndarray], np.ndarray]) -> SharedSums | None:
+    """Called by every worker. Returns None to all unless each can open all the others' boards."""
+    token, memory, boards = secrets.randbits(62), -1, []
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, AttributeError):  # Only Linux has it.
+            memory = os.memfd_create(f"tfdist-{token}")
+            stack.callback(os.close, memory)
+            os.ftruncate(memory, _BOARD_BYTES)
+        offer = np.array([os.getpid(), memory, token], np.int64)
+        offers = gather(offer.view(np.uint8)).view(np.int64).tolist()
+        with contextlib.suppress(OSError, ValueError):  # As between containers, or users.
+            for worker, (pid, their_memory, their_token) in enumerate(offers):
+                boards.append(_map(f"/proc/{pid}/fd/{their_memory}", their_token, worker == index))
+        agreed = gather(np.array([len(boards) == len(offers)], np.uint8)).all()
+    return SharedSums(boards, index) if agreed else None
+
+
+def _map(path: str, token: int, writable: bool) -> np.ndarray:
+    """The token shows that the path leads to the worker, and not to another process with its id."""
+    if not os.readlink(path).startswith(f"/memfd:tfdist-{token} "):
+        raise FileNotFoundError(path)
+    with open(path, "r+b" if writable else "rb", buffering=0) as file:
+        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+        return np.frombuffer(mmap.mmap(file.fileno(), _BOARD_BYTES, access=access), np.uint8)

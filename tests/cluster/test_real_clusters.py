@@ -70,6 +70,7 @@ class RealClusterTest(parameterized.TestCase):
         end = time.monotonic() + DEADLINE
         for process in processes:
             self.assertEqual(process.wait(end - time.monotonic()), 0, log.read_text()[-6000:])
+        self.assertNotIn("could not connect directly", log.read_text())
         for index in range(2):
             description, result = pickle.loads((folder / f"{index}.result").read_bytes())
             self.assertIn(f"worker {index} of 2, 2 replicas, transport {transport}", description)
@@ -94,14 +95,15 @@ class RealClusterTest(parameterized.TestCase):
                 ip("-n", name, "link", "set", link, "up")
         return names
 
-    def test_two_hosts(self):
+    @parameterized.named_parameters(("directly", "1"), ("over_grpc", "0"))
+    def test_two_hosts(self, direct):
         hosts = ",".join(f"{address}:2222" for address in ADDRESSES)
         run = [sys.executable, "-m", "strategies.launcher", "run", "-n", "1", "--hosts", hosts]
         launchers = [
             ["ip", "netns", "exec", name, *run, "--node-rank", str(rank)]
             for rank, name in enumerate(self.two_hosts())
         ]
-        self.train(launchers, "collective", no_grpc_proxy=",".join(ADDRESSES))
+        self.train(launchers, "collective", no_grpc_proxy=",".join(ADDRESSES), TFDIST_DIRECT=direct)
 
     def test_open_mpi(self):
         if not OPEN_MPI:

@@ -20,7 +20,7 @@ from strategies.launcher.hosts import free_loopback_addresses
 from strategies.launcher.mpiexec import find_mpiexec
 
 DEADLINE = 90
-# "grpc" is the collective transport as it runs between hosts.
+# "grpc" is the collective transport as it runs behind a firewall.
 TRANSPORTS = ("collective", "grpc", "mpi")
 _HERE = Path(__file__).resolve().parent
 _FORKSERVER = str(_HERE / "fault_forkserver.py")
@@ -56,7 +56,7 @@ class Job:
 
     def __init__(self, folder, transport, scenario, workers=2, tfdist=None, env=(), **arguments):
         if transport == "grpc":
-            transport, arguments["apart"] = "collective", True
+            transport, env = "collective", {**dict(env), "TFDIST_DIRECT": "0"}
         self.folder, self.transport, self.workers = Path(folder), transport, workers
         self._processes = []
         script = str(_HERE / "fault_scenarios.py")

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 import strategies
-from strategies.cluster import one_host, timeout
+from strategies.cluster import timeout
 from strategies.cluster.discovery import discover
 
 ME = discover().index
@@ -107,6 +107,8 @@ def one_fails(fault, culprit, traced=True, seconds=None, cpus=1, warn_after=60):
         if fault == "catches and steps":
             with must_raise():
                 step()
+    elif fault == "hangs up":
+        strategy._workers.link.wire._direct._outgoing[1].shutdown(socket.SHUT_RDWR)
     elif fault == "leaves":
         return
     time.sleep(600)
@@ -354,7 +356,4 @@ def trains(kills):
 
 
 if __name__ == "__main__":
-    arguments = json.loads(sys.argv[2])
-    if arguments.pop("apart", False):
-        one_host.connect = lambda *_: None  # What it answers where /proc leads to no peer.
-    globals()[sys.argv[1]](**arguments)
+    globals()[sys.argv[1]](**json.loads(sys.argv[2]))

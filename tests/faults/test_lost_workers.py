@@ -94,6 +94,10 @@ class LostWorkerTest(FaultTestCase):
         message = f"worker {culprit} left while the others still need it for {STEP}"
         self.assert_fails(job, others(culprit), message)
 
+    def test_connection_breaks_between_living_workers(self):
+        job = self.start("collective", "one_fails", fault="hangs up", culprit=0, workers=3)
+        self.assert_fails(job, [1, 2], f"{STEP}.* a connection of worker 1 was lost")
+
     def test_frozen_while_writing_for_all(self):
         job = self.start("collective", "shared_save", freezes=True)
         message = r"Timed out after 3 s in writing .*model.weights.h5, waiting for worker 0 \(no an"
