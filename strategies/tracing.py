@@ -82,6 +82,12 @@ def in_control_flow() -> bool:
     return not tf.executing_eagerly() and function_graph() is not tf.compat.v1.get_default_graph()
 
 
+def writes_since(graph: Any, count: int) -> list[tf.Operation]:
+    """The operations after the first `count` that may write a variable."""
+    since = graph.get_operations()[count:]
+    return [op for op in since if op._is_stateful and op.type != "ReadVariableOp"]
+
+
 def has_guard(guard: Guard) -> bool:
     return guard in getattr(tf.compat.v1.get_default_graph(), _GUARDS, ())
 

@@ -31,6 +31,8 @@ def apply(
     if len(variables) != len(grads):
         return original(self, grads, trainable_variables)  # Which says what is wrong.
     with contextlib.ExitStack() as stack:
+        if UPDATING not in replica.modes:
+            stack.enter_context(replica.before_later_exchanges())
         if _SUMMED not in replica.modes:
             grads = _exchange(replica, self, list(grads), variables)
             if _accumulates(self):

@@ -68,10 +68,7 @@ class Step:
         graph, start, totals = self._totals
         if tf.executing_eagerly() or graph is not tf.compat.v1.get_default_graph():
             return {}
-        since = graph.get_operations()[start:]
-        return (
-            {} if any(op._is_stateful and op.type != "ReadVariableOp" for op in since) else totals
-        )
+        return {} if tracing.writes_since(graph, start) else totals
 
     @staticmethod
     def place() -> Any:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from strategies import tracing
 from strategies.cross_device import parcel as parcels
 from strategies.cross_device.parcel import Parcel
 from strategies.replicas import gradients
@@ -109,6 +110,23 @@ class ReplicaContext(tf.distribute.ReplicaContext):
             for position, total in zip(bucket, self.exchange(parcel), strict=True):
                 summed[position] = total
         return summed
+
+    @contextlib.contextmanager
+    def before_later_exchanges(self) -> Iterator[None]:
+        """Makes a graph finish the writes that are traced meanwhile before its next exchange.
+
+        Otherwise one worker may wait in that exchange while another writes, and only then start
+        on its own writes. A GPU's run on while the host waits.
+        """
+        workers = self._collectives.workers
+        if tf.executing_eagerly() or workers.size == 1 or self.index or "CPU" not in self.device:
+            yield
+            return
+        graph = tf.compat.v1.get_default_graph()
+        start = graph.num_operations()
+        yield
+        with tf.control_dependencies(tracing.writes_since(graph, start)):
+            workers.hold_back()
 
     def exchange(self, parcel: Parcel, options: Any = None) -> list[Any]:
         collectives = self._collectives

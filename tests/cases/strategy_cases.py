@@ -393,6 +393,28 @@ def case_exchanges_are_few(strategy):
     assert fit(3) - fit(2) == 4  # The batch, the loss's count, the gradients and the metrics.
 
 
+def case_an_update_ends_before_the_next_exchange(strategy):
+    if strategy.num_workers == 1 or "CPU" not in strategy.extended.worker_devices[0]:
+        return
+    with strategy.scope():
+        weights = [tf.Variable([1.0]) for _ in range(3)]
+        optimizer = keras.optimizers.Adam()
+
+    def on_replica():
+        optimizer.apply([tf.ones(1)] * 3, weights)
+        return tf.ones(())
+
+    step = tf.function(lambda: strategy.reduce("SUM", strategy.run(on_replica), None))
+    assert step() == strategy.num_replicas_in_sync
+    graph = step.get_concrete_function().graph
+    earlier, pending = set(), [[op for op in graph.get_operations() if op.type == "PyFunc"][-1]]
+    while pending:
+        if (op := pending.pop()) not in earlier:
+            earlier.add(op)
+            pending += [*op.control_inputs, *(tensor.op for tensor in op.inputs)]
+    assert sum(op.type == "AssignSubVariableOp" for op in earlier) >= len(weights)
+
+
 def case_collectives_are_named_in_the_profiler(strategy):
     if strategy.num_workers == 1:
         return
