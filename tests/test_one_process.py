@@ -1,8 +1,12 @@
 """What concerns the devices of one process: threads, traces, and other strategies beside ours."""
 
 import contextlib
+import itertools
+import queue
 import subprocess
 import sys
+import threading
+import weakref
 from unittest import mock
 
 import keras
@@ -15,6 +19,7 @@ import strategies
 from cases.keras_cases import compiled, flat, mlp, regression, sgd, train
 from cases.strategy_cases import context, replica_id
 from strategies import versions
+from strategies.inputs.iterator import DistributedIterator
 from strategies.keras_support import hooks
 
 MODES = (("eager", lambda function: function), ("traced", tf.function))
@@ -285,3 +290,41 @@ class EnvironmentTest(parameterized.TestCase):
         self.assertIsNone(versions.untested("TensorFlow", "2.22.1"))
         self.assertIn("this is 2.99.0", versions.untested("TensorFlow", "2.99.0"))
         self.assertIn("this is 3.1.0", versions.untested("Keras", "3.1.0"))
+
+
+class ClosingTest(parameterized.TestCase):
+    """tf.data can take a minute to close a pipeline, which training must not wait for."""
+
+    def closed_aside(self, work):
+        """For each pipeline that `work` read from, whether another thread closed it."""
+        watched, closers, read = [], queue.SimpleQueue(), DistributedIterator._read
+
+        def watching(iterator):
+            pipeline = iterator._iterators[0]
+            if not any(reference() is pipeline for reference in watched):
+                watched.append(weakref.ref(pipeline, lambda _: closers.put(threading.get_ident())))
+            return read(iterator)
+
+        with mock.patch.object(DistributedIterator, "_read", watching):
+            work()
+        return [closers.get(timeout=60) != threading.get_ident() for _ in watched]
+
+    @parameterized.parameters((2, False), (3, True), (4, True))
+    def test_only_one_that_has_ended(self, steps, aside):
+        batches = jobs.mirrored(2).experimental_distribute_dataset(
+            tf.data.Dataset.range(6).batch(2)
+        )
+        self.assertEqual(self.closed_aside(lambda: list(itertools.islice(batches, steps))), [aside])
+
+    @parameterized.parameters("arrays", "dataset", "dataset of unknown length")
+    def test_each_epoch_of_fit(self, kind):
+        with jobs.mirrored(2).scope():
+            model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+        rows = np.zeros((80, 1), "float32")
+        dataset = tf.data.Dataset.from_tensor_slices((rows, rows)).batch(32)
+        data = {"arrays": (rows, rows), "dataset": (dataset,)}.get(
+            kind, (dataset.filter(lambda *_: True),)
+        )
+        closed = self.closed_aside(lambda: model.fit(*data, epochs=3, shuffle=False, verbose=0))
+        self.assertEqual(closed, [True] * 3)

@@ -111,9 +111,13 @@ class Workers:
                 return function(arrays)
 
         if tf.executing_eagerly():
-            arrays = call(*(tensor._numpy() for tensor in tensors))
+            given = [tensor._numpy() for tensor in tensors]
+            unchanged = dict(zip(map(id, given), tensors, strict=True))
             with tf.device(self.host):
-                return [_adopt(array, dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
+                return [
+                    unchanged[id(array)] if id(array) in unchanged else _adopt(array, dtype)
+                    for array, dtype in zip(call(*given), dtypes, strict=True)
+                ]
         orders = [order_of(self.link, self.host)] if self.link else []
         tracing.require(orders)
         with tf.device(self.host):

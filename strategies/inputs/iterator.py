@@ -1,6 +1,7 @@
 """An iterator over a distributed dataset."""
 
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,19 +10,39 @@ import tensorflow as tf
 from strategies.inputs.feeds import Feed
 from tfdist_values import _tf
 
+_CLOSING_SECONDS = 0.005
+
 
 class DistributedIterator(
     tf.distribute.DistributedIterator, _tf.composite_tensor.CompositeTensor, _tf.trackable.Trackable
 ):
     """Taking an element is a collective: every worker takes each one."""
 
+    _steps_left = -1  # Negative if that is not known.
+
     def __init__(
         self, feed: Feed, iterators: Sequence[Any], serial: tf.Tensor, owner: Any = None
     ) -> None:
         self._feed, self._iterators, self._serial = feed, tuple(iterators), serial
         self._owner = owner  # Keeps alive what `serial` refers to.
+        if owner is not None:
+            self._steps_left = owner.cardinality
         for position, iterator in enumerate(self._iterators):
             self._track_trackable(iterator, f"iterator_{position}")
+
+    def __del__(self) -> None:
+        """Closes a pipeline that has ended on another thread.
+
+        tf.data's autotuner can miss the call to stop, mostly on one core, and closing then waits
+        out its sleep: up to the length of the epoch, or a minute. All workers would wait too.
+        One that has not ended may still be running the user's code, and is closed here.
+        """
+        # While Python exits, no thread can start, and the module's names may be None.
+        if self._steps_left == 0 and threading and threading.main_thread().is_alive():
+            last_references, self.__dict__ = self.__dict__, {}
+            closing = threading.Thread(target=last_references.clear, name="tfdist-closing")
+            closing.start()
+            closing.join(_CLOSING_SECONDS)
 
     @property
     def element_spec(self) -> Any:
@@ -68,7 +89,10 @@ class DistributedIterator(
         return _as_optional(has_value, self._feed.element(shares), self.element_spec)
 
     def _read(self) -> tuple[tf.Tensor, Any]:
-        return self._feed.read(self._iterators, self._serial)
+        has_value, shares = self._feed.read(self._iterators, self._serial)
+        if tf.executing_eagerly():
+            self._steps_left = self._steps_left - 1 if has_value else 0
+        return has_value, shares
 
 
 def _as_optional(has_value: tf.Tensor, value: Any, spec: Any) -> tf.experimental.Optional:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfdist_values import _tf
@@ -99,8 +100,10 @@ def share(leaf: Any, replica: Any, replicas: int, rotation: int = 0) -> Any:
         )
 
     begin, end = start(replica), start(replica + 1)
-    if isinstance(leaf, tf.Tensor) and isinstance(end, int):  # Skips the Python work of slicing.
-        return tf.raw_ops.StridedSlice(input=leaf, begin=[begin], end=[end], strides=[1])
+    if isinstance(leaf, tf.Tensor) and isinstance(end, int):
+        # Eagerly, `leaf[begin:end]` takes several times as long, and so would lists here.
+        first, last, one = np.array([[begin], [end], [1]], np.int64)
+        return tf.raw_ops.StridedSlice(input=leaf, begin=first, end=last, strides=one)
     if not isinstance(leaf, tf.SparseTensor):
         return leaf[begin:end]
     others = leaf.dense_shape[1:]

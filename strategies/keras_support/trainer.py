@@ -58,9 +58,13 @@ def count_steps(original: Callable[..., Any], self: Any, *args: Any, **kwargs: A
     """Keras counts a dataset's batches, but a worker's own dataset makes more steps than that."""
     original(self, *args, **kwargs)
     shared, adapter = self._distributed_dataset, self.data_adapter
-    if isinstance(shared, inputs.DistributedDataset) and hasattr(adapter, "_dataset"):
+    if not isinstance(shared, inputs.DistributedDataset):
+        return
+    if hasattr(adapter, "_dataset"):
         adapter._dataset = shared
         self._num_batches = adapter.num_batches
+    elif self._num_batches:  # Keras never reads past the end, so iterators would not learn of it.
+        shared._steps = self._num_batches
 
 
 def make_function(original: Callable[..., Any], self: Any, step_function: Any) -> Any:
