@@ -5,6 +5,7 @@ python benchmarks/compare.py [--horovod PREFIX] [--rounds 3] [SECTION...]
 
 import argparse
 import collections
+import functools
 import os
 import platform
 import re
@@ -19,7 +20,7 @@ import systems
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 LABELS = {"16": "all-reduce, 16 MiB", "64": "all-reduce, 64 MiB"}
-STEPS = ("traced:16:12", "traced:64:3", "traced:mlp:30", "traced:deep:200", "traced:embed:60")
+STEPS = ("traced:16:12", "traced:64:3", "traced:mlp:60", "traced:deep:200", "traced:embed:60")
 EAGER = ("eager:16:5", "eager:mlp:3", "eager:deep:3", "eager:embed:5")
 MLP_MIB, MLP_BUCKETS = 16, 2
 
@@ -92,9 +93,11 @@ def plot(results: dict[str, dict[str, float]]) -> None:
 
 def two_hosts(args: argparse.Namespace) -> str:
     with network.link(None) as names:
-        runs = {
-            label: lambda system=system: network.run_over_grpc(names, system, STEPS)
-            for label, system in {"Ours, collectives": "ours", "Stock": "stock"}.items()
+        run = functools.partial(network.run_with_tf_config, names, jobs=STEPS)
+        runs: dict[str, Callable[[], dict]] = {
+            "Ours, collectives": lambda: run("ours"),
+            "Ours, gRPC alone": lambda: run("ours", TFDIST_DIRECT="0"),
+            "Stock": lambda: run("stock"),
         }
         return by_job(in_turn(args.rounds, runs))
 
@@ -127,7 +130,7 @@ def first_step(args: argparse.Namespace) -> str:
 
 def fit(args: argparse.Namespace) -> str:
     names = {"MPI": "ours/mpi", "Collectives": "ours/collective", "No exchange": "limit"}
-    jobs = ["traced:mlp:20", "fit:mlp:20", "traced:tiny:200", "fit:tiny:200"]
+    jobs = ["traced:mlp:60", "fit:mlp:60", "traced:tiny:200", "fit:tiny:200"]
     return by_job(in_turn(args.rounds, runs_of(names, jobs)))
 
 

@@ -46,12 +46,15 @@ def run(names: Sequence[str], jobs: Sequence[str], *options: str) -> dict:
     return systems.collect([([systems.MPIEXEC, *first, ":", *second], settings)])
 
 
-def run_over_grpc(names: Sequence[str], system: str, jobs: Sequence[str]) -> dict:
+def run_with_tf_config(
+    names: Sequence[str], system: str, jobs: Sequence[str], **variables: str
+) -> dict:
     worker = [sys.executable, systems.WORKER, system, *jobs]
     settings = systems.cluster([f"{address}:2222" for address in ADDRESSES])
+    variables["no_grpc_proxy"] = ",".join(ADDRESSES)
     return systems.collect(
         [
-            (["ip", "netns", "exec", name, *worker], {**own, "no_grpc_proxy": ",".join(ADDRESSES)})
+            (["ip", "netns", "exec", name, *worker], own | variables)
             for name, own in zip(names, settings, strict=True)
         ]
     )

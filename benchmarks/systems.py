@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from strategies.cluster import heap
 from strategies.launcher.hosts import free_loopback_addresses
 
 WORKER = str(Path(__file__).with_name("worker.py"))
@@ -34,6 +35,9 @@ def run(system: str, jobs: Sequence[str], *options: str, horovod: str = "") -> d
         }
         launch = [f"{horovod}/bin/mpiexec", "-n", "2", f"{horovod}/bin/python"]
         return collect([([*launch, *command[1:]], settings)])
+    if name == "limit":  # With our allocator settings, which would otherwise flatter us.
+        settings = {variable: str(value) for variable, (_, value) in heap.SETTINGS.items()}
+        return collect([([MPIEXEC, "-n", "2", *command], settings)])
     if how.startswith("devices="):
         return collect([([*command, f"--{how}"], {})])
     if how != "collective":
