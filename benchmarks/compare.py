@@ -21,7 +21,7 @@ import systems
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 LABELS = {"16": "all-reduce, 16 MiB", "64": "all-reduce, 64 MiB"}
 STEPS = ("traced:16:12", "traced:64:3", "traced:mlp:60", "traced:deep:200", "traced:embed:60")
-EAGER = ("eager:16:5", "eager:mlp:3", "eager:deep:3", "eager:embed:5")
+EAGER = ("eager:16:5", "eager:64:3", "eager:mlp:3", "eager:deep:3", "eager:embed:5")
 MLP_MIB, MLP_BUCKETS = 16, 2
 
 

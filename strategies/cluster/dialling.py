@@ -85,8 +85,8 @@ def _host(address: str) -> str:
 def _listen(address: str) -> socket.socket:
     """Any other name may lead to one interface here, and to another from the peers."""
     if is_loopback(address):
-        family, *_, endpoint = socket.getaddrinfo(_host(address), 0, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(endpoint, family=family)
+        family = socket.AF_INET6 if address.startswith("[") else socket.AF_INET
+        return socket.create_server((_host(address), 0), family=family)
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
     return socket.create_server(("", 0))

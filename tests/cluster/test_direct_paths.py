@@ -18,11 +18,13 @@ from strategies.cluster import dialling, report, shared_memory
 DTYPES = ("float32", "float64", "int32", "int64", "float16", tf.bfloat16.as_numpy_dtype)
 
 
-def on_workers(count, work, seconds=60, tamper=lambda index, rows: rows, declines=None):
+def on_workers(
+    count, work, seconds=60, tamper=lambda index, rows: rows, declines=None, host="127.0.0.1"
+):
     """`tamper` may change what a worker learns while they connect."""
     barrier, posted = threading.Barrier(count, timeout=60), [None] * count
     deadline = time.monotonic() + seconds
-    addresses = [f"127.0.0.1:{index + 1}" for index in range(count)]
+    addresses = [f"{host}:{index + 1}" for index in range(count)]
 
     def check():
         if time.monotonic() > deadline:
@@ -129,9 +131,12 @@ class DiallingTest(parameterized.TestCase):
         self.assertEqual(on_workers(3, lambda _, sockets: sockets, 10, **options), [None] * 3)
         self.assertEmpty(open_sockets() - before)
 
-    def test_nothing_listens_once_they_are_connected(self):
+    @parameterized.parameters("127.0.0.1", "localhost", "[::1]")
+    def test_nothing_listens_once_they_are_connected(self, host):
+        if host == "[::1]" and not any(a.address == "::1" for a in psutil.net_if_addrs()["lo"]):
+            self.skipTest("Loopback has no IPv6 address")
         before = open_sockets()
-        connected = on_workers(3, lambda _, sockets: sockets)
+        connected = on_workers(3, lambda _, sockets: sockets, host=host)
         self.assertNotIn(None, connected)
         self.assertEqual({status for _, status in open_sockets() - before}, {"ESTABLISHED"})
 
