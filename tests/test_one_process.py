@@ -328,3 +328,13 @@ class ClosingTest(parameterized.TestCase):
         )
         closed = self.closed_aside(lambda: model.fit(*data, epochs=3, shuffle=False, verbose=0))
         self.assertEqual(closed, [True] * 3)
+
+    def test_one_that_outlives_its_modules_is_quiet(self):
+        program = (
+            "import os, strategies, tensorflow as tf; rows = tf.data.Dataset.range(2).batch(2); "
+            "os.kept = iter(strategies.MirroredStrategy().experimental_distribute_dataset(rows)); "
+            "list(os.kept)"
+        )
+        done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        self.assertNotIn(b"Exception ignored", done.stderr)

@@ -1,16 +1,15 @@
 """An iterator over a distributed dataset."""
 
 import functools
-import threading
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from strategies.inputs import closing
 from strategies.inputs.feeds import Feed
 from tfdist_values import _tf
-
-_CLOSING_SECONDS = 0.005
 
 
 class DistributedIterator(
@@ -19,6 +18,7 @@ class DistributedIterator(
     """Taking an element is a collective: every worker takes each one."""
 
     _steps_left = -1  # Negative if that is not known.
+    _python_is_ending = staticmethod(sys.is_finalizing)  # By then, a module's names may be None.
 
     def __init__(
         self, feed: Feed, iterators: Sequence[Any], serial: tf.Tensor, owner: Any = None
@@ -31,18 +31,10 @@ class DistributedIterator(
             self._track_trackable(iterator, f"iterator_{position}")
 
     def __del__(self) -> None:
-        """Closes a pipeline that has ended on another thread.
-
-        tf.data's autotuner can miss the call to stop, mostly on one core, and closing then waits
-        out its sleep: up to the length of the epoch, or a minute. All workers would wait too.
-        One that has not ended may still be running the user's code, and is closed here.
-        """
-        # While Python exits, no thread can start, and the module's names may be None.
-        if self._steps_left == 0 and threading and threading.main_thread().is_alive():
+        """A pipeline that has not ended may still be running the user's code, so it closes here."""
+        if self._steps_left == 0 and not self._python_is_ending():
             last_references, self.__dict__ = self.__dict__, {}
-            closing = threading.Thread(target=last_references.clear, name="tfdist-closing")
-            closing.start()
-            closing.join(_CLOSING_SECONDS)
+            closing.drop(last_references)
 
     @property
     def element_spec(self) -> Any:

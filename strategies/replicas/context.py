@@ -116,7 +116,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         """Makes a graph finish the writes that are traced meanwhile before its next exchange.
 
         Otherwise one worker may wait in that exchange while another writes, and only then start
-        on its own writes. A GPU's run on while the host waits.
+        on its own writes. A GPU needs no such order, as it works on while the host waits.
         """
         workers = self._collectives.workers
         if tf.executing_eagerly() or workers.size == 1 or self.index or "CPU" not in self.device:

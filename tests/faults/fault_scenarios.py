@@ -124,6 +124,7 @@ def blocked(traced):
     with must_raise():
         publish(f"entering-{ME}", True)
         step()
+        step()  # Worker 0 had sent its part of the first, which may outrun the news.
 
 
 def never_starts(culprit):
