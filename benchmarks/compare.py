@@ -130,8 +130,13 @@ def first_step(args: argparse.Namespace) -> str:
 
 def fit(args: argparse.Namespace) -> str:
     names = {"MPI": "ours/mpi", "Collectives": "ours/collective", "No exchange": "limit"}
-    jobs = ["traced:mlp:60", "fit:mlp:60", "traced:tiny:200", "fit:tiny:200"]
-    return by_job(in_turn(args.rounds, runs_of(names, jobs)))
+    results = in_turn(args.rounds, runs_of(names, ["fit:mlp:8", "fit:tiny:30"]))
+    rows = [
+        [f"{model}, {how}", *(times[f"fit:{model}"][column] for times in results.values())]
+        for model in ("mlp", "tiny")
+        for column, how in enumerate(("custom loop", "fit"))
+    ]
+    return table(["Step, ms", *names], rows)
 
 
 def growth(args: argparse.Namespace) -> str:

@@ -117,6 +117,10 @@ def make_model(name):
 def training_step(system, name, eager=False):
     with system.scope():
         model, optimizer, x = make_model(name)
+    return step_of(system, model, optimizer, x, eager)
+
+
+def step_of(system, model, optimizer, x, eager=False):
     x = system.spread(tf.constant(x))
 
     def step(x):
@@ -162,18 +166,23 @@ def median_ms(function, count):
     return statistics.median(timed(function) for _ in range(count))
 
 
-def fit_step_ms(system, name, count):
+def loop_and_fit_ms(system, name, epochs, steps=10):
+    """Times both on one model, by turns: speed drifts, and differs from one model to its twin."""
     with system.scope():
         model, optimizer, x = make_model(name)
         model.compile(optimizer, "mse", metrics=["mae"], jit_compile=False)
+    step, loop, ends = step_of(system, model, optimizer, x), [], []
     x = np.random.default_rng(0).normal(size=(ROWS * system.replicas, x.shape[1])).astype("float32")
-    dataset = tf.data.Dataset.from_tensors((x, np.full_like(x, 0.5))).repeat(count + 3)
-    ends = []
+    dataset = tf.data.Dataset.from_tensors((x, np.full_like(x, 0.5))).repeat()
     clock = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
+        on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter()),
+        on_epoch_end=lambda *_: loop.append([timed(step) for _ in range(steps)]),
     )
-    model.fit(dataset, callbacks=[clock], shuffle=False, verbose=0)
-    return float(np.median(np.diff(ends)[2:]) * 1e3)
+    model.fit(
+        dataset, epochs=epochs, steps_per_epoch=steps, callbacks=[clock], shuffle=False, verbose=0
+    )
+    fit = np.diff(np.reshape(ends, (epochs, steps))) * 1e3
+    return [float(np.median(np.array(loop)[:, 1:])), float(np.median(fit))]
 
 
 def fault_checks_ms(system, name, count):
@@ -207,7 +216,7 @@ def measure(system, job):
     """A job is MODE:WHAT:COUNT, where WHAT is a model or a size in MiB."""
     mode, what, count = job.split(":")
     if mode == "fit":
-        return fit_step_ms(system, what, int(count))
+        return loop_and_fit_ms(system, what, int(count))
     if mode == "checks":
         return fault_checks_ms(system, what, int(count))
     if mode == "first":
