@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from strategies import devices as device_names
 from strategies import keras_support, tracing
+from strategies.cluster import heap
 from strategies.cross_device import parcel
 from strategies.cross_device.choices import choose_algorithm
 from strategies.cross_device.collectives import Collectives
@@ -46,6 +47,8 @@ class SynchronousStrategy(tf.distribute.Strategy):
         )
         bytes_per_pack = getattr(options, "bytes_per_pack", 0)
         collectives = Collectives(local, members, workers, algorithm, bytes_per_pack)
+        if workers.size > 1 or (len(local) > 1 and not all(map(device_names.is_gpu, local))):
+            heap.keep_freed_memory()
         super().__init__(Extended(self, collectives, cluster_resolver))
 
     def __deepcopy__(self, memo: dict) -> "SynchronousStrategy":

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from strategies import files, versions
 from strategies.base import SynchronousStrategy
-from strategies.cluster import heap, join
+from strategies.cluster import join
 from strategies.cluster.discovery import discover
 from strategies.cluster.membership import Membership
 from strategies.cluster.timeout import resolve_timeout
@@ -54,7 +54,6 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
                 join.start_server(membership, seconds)  # NCCL's ranks meet through it.
         if workers.size > 1:
             files.share_checkpoints(workers)
-            heap.keep_freed_memory()
         resolver = cluster_resolver or _resolver(membership, workers)
         super().__init__(workers, devices, None, communication_options, resolver)
 

@@ -1,6 +1,6 @@
 """Keeps glibc from giving a step's memory back to the system, only to fault it in again.
 
-That stalls a process for milliseconds, at random, and workers wait for each other's stalls.
+That stalls a replica for milliseconds, at random, and replicas wait for each other's stalls.
 """
 
 import ctypes
