@@ -1,6 +1,7 @@
 """What concerns the devices of one process: threads, traces, and other strategies beside ours."""
 
 import contextlib
+import gc
 import itertools
 import queue
 import subprocess
@@ -19,7 +20,7 @@ import strategies
 from cases.keras_cases import compiled, flat, mlp, regression, sgd, train
 from cases.strategy_cases import context, replica_id
 from strategies import versions
-from strategies.inputs.iterator import DistributedIterator
+from strategies.inputs.dataset import DistributedDataset
 from strategies.keras_support import hooks
 
 MODES = (("eager", lambda function: function), ("traced", tf.function))
@@ -296,18 +297,19 @@ class ClosingTest(parameterized.TestCase):
     """tf.data can take a minute to close a pipeline, which training must not wait for."""
 
     def closed_aside(self, work):
-        """For each pipeline that `work` read from, whether another thread closed it."""
-        watched, closers, read = [], queue.SimpleQueue(), DistributedIterator._read
+        """For each pipeline that `work` opened, whether another thread closed it."""
+        watched, closers, start = [], queue.SimpleQueue(), DistributedDataset.__iter__
 
-        def watching(iterator):
+        def watching(dataset):
+            iterator = start(dataset)
             pipeline = iterator._iterators[0]
-            if not any(reference() is pipeline for reference in watched):
-                watched.append(weakref.ref(pipeline, lambda _: closers.put(threading.get_ident())))
-            return read(iterator)
+            watched.append(weakref.ref(pipeline, lambda _: closers.put(threading.get_ident())))
+            return iterator
 
-        with mock.patch.object(DistributedIterator, "_read", watching):
+        with mock.patch.object(DistributedDataset, "__iter__", watching):
             work()
-        return [closers.get(timeout=60) != threading.get_ident() for _ in watched]
+        gc.collect()  # A trace may leave its first iterator in a cycle.
+        return [closers.get(timeout=20) != threading.get_ident() for _ in watched]
 
     @parameterized.parameters((2, False), (3, True), (4, True))
     def test_only_one_that_has_ended(self, steps, aside):
@@ -316,18 +318,18 @@ class ClosingTest(parameterized.TestCase):
         )
         self.assertEqual(self.closed_aside(lambda: list(itertools.islice(batches, steps))), [aside])
 
-    @parameterized.parameters("arrays", "dataset", "dataset of unknown length")
-    def test_each_epoch_of_fit(self, kind):
+    @parameterized.product(kind=("arrays", "dataset", "unknown length"), steps=(1, 2))
+    def test_each_epoch_of_fit(self, kind, steps):
         with jobs.mirrored(2).scope():
             model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-            model.compile("sgd", "mse")
+            model.compile("sgd", "mse", steps_per_execution=steps)
         rows = np.zeros((80, 1), "float32")
         dataset = tf.data.Dataset.from_tensor_slices((rows, rows)).batch(32)
         data = {"arrays": (rows, rows), "dataset": (dataset,)}.get(
             kind, (dataset.filter(lambda *_: True),)
         )
         closed = self.closed_aside(lambda: model.fit(*data, epochs=3, shuffle=False, verbose=0))
-        self.assertEqual(closed, [True] * 3)
+        self.assertEqual(sum(closed), 3)  # Keras also opens some that it never reads.
 
     def test_one_that_outlives_its_modules_is_quiet(self):
         program = (

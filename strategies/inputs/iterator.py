@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -79,6 +79,18 @@ class DistributedIterator(
         if tf.executing_eagerly():
             return _Fetched(has_value, self._feed.element(shares), self.element_spec)
         return _as_optional(has_value, self._feed.element(shares), self.element_spec)
+
+    def _lend(self, function: Callable[[Any], Any], steps: int) -> Any:
+        """Calls a function that takes `steps` elements, even in a graph, or raises at the end."""
+        left = self._steps_left
+        try:
+            result = function(self)
+        except (StopIteration, tf.errors.OutOfRangeError):
+            self._steps_left = 0
+            raise
+        if left > 0:
+            self._steps_left = max(left - steps, 0)
+        return result
 
     def _read(self) -> tuple[tf.Tensor, Any]:
         has_value, shares = self._feed.read(self._iterators, self._serial)

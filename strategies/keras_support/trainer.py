@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from strategies.extended import Extended
 from strategies.inputs import dataset as inputs
+from strategies.inputs.iterator import DistributedIterator
 from strategies.inputs.pipeline import Pipeline
 from strategies.keras_support import metrics
 from strategies.keras_support.optimizers import in_scope
@@ -89,6 +90,8 @@ def make_function(original: Callable[..., Any], self: Any, step_function: Any) -
 
     @functools.wraps(function)
     def on_shares(iterator: Any) -> Any:
+        if isinstance(iterator, DistributedIterator):
+            return iterator._lend(function, self.steps_per_execution)
         is_shared = isinstance(iterator, tf.distribute.DistributedIterator)
         return function(iterator if is_shared else shared_out(iterator))
 
