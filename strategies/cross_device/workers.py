@@ -1,6 +1,7 @@
 """Collectives between workers: one contribution from each process, eagerly or in a graph."""
 
 import contextlib
+import dataclasses
 import functools
 import pickle
 from collections.abc import Callable, Sequence
@@ -23,6 +24,14 @@ from tfdist_values import _tf
 _cached_plan = functools.lru_cache(maxsize=256)(Plan)
 
 
+@dataclasses.dataclass
+class Flags:
+    """One int64 from each worker, which travels with the agreement on each global batch."""
+
+    own: int = 0
+    by_worker: Sequence[int] = ()
+
+
 class Workers:
     """The processes of one job, as one strategy sees them. `link` is None for a lone worker."""
 
@@ -31,6 +40,7 @@ class Workers:
     ) -> None:
         self.link, self.timeout, self._compression = link, timeout, compression
         self.index, self.size = (link.wire.index, link.wire.size) if link else (0, 1)
+        self.flags = Flags()
 
     @property
     def host(self) -> str:

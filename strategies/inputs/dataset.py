@@ -1,5 +1,6 @@
 """Decides how a dataset is shared out, and stands for the result."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import tensorflow as tf
 from strategies.cluster.report import logger
 from strategies.cross_device.collectives import Collectives
 from strategies.inputs import layout as batches
-from strategies.inputs.feeds import Feed, GlobalBatches, ReplicaBatches
+from strategies.inputs.feeds import Feed, GlobalBatches, ReplicaBatches, WholeBatches
 from strategies.inputs.iterator import DistributedIterator
 from strategies.inputs.layout import Layout
 from strategies.inputs.pipeline import Pipeline, names_digest, sharded
@@ -41,6 +42,14 @@ class DistributedDataset(tf.distribute.DistributedDataset):
             graph._tfdist_inputs = [*getattr(graph, "_tfdist_inputs", ()), self]
         serial = tf.constant(self._pipeline.serial, tf.int64)
         return DistributedIterator(self._feed, list(map(iter, self._datasets)), serial, self)
+
+    def _uncut(self) -> "DistributedDataset | None":
+        """Returns the same steps as whole batches, or None if each worker has only its rows."""
+        if not isinstance(self._feed, GlobalBatches):
+            return None
+        uncut = copy.copy(self)
+        uncut._feed = WholeBatches(self._feed._collectives, self._feed.layout)
+        return uncut
 
     def reduce(self, initial_state: Any, reduce_func: Callable[[Any, Any], Any]) -> Any:
         """Folds the steps into a state, as `tf.data.Dataset.reduce` does."""
@@ -116,12 +125,12 @@ def from_function(
     return _assemble(feed, leaves, 0, Pipeline(datasets[0]), steps, options, collectives)
 
 
-def share_batch(batch: Any, collectives: Collectives, pipeline: Pipeline) -> Any:
-    """Shares out one global batch of tensors. `pipeline` stands for wherever they come from."""
+def agree_on_batch(batch: Any, collectives: Collectives, pipeline: Pipeline) -> Any:
+    """Returns the chief's global batch, uncut. `pipeline` stands for wherever it comes from."""
     layout = Layout(
         tf.nest.map_structure(lambda v: v if v is None else tf.type_spec_from_value(v), batch)
     )
-    feed, leaves = GlobalBatches(collectives, layout), layout.leaves(batch)
+    feed, leaves = WholeBatches(collectives, layout), layout.leaves(batch)
     mark = batches.fingerprint(leaves) if collectives.workers.size > 1 else tf.constant(0, tf.int64)
     serial = tf.constant(pipeline.serial, tf.int64)
     return feed.element(feed.share_out(tf.constant(True), mark, serial, leaves)[1])

@@ -129,14 +129,19 @@ class GlobalBatches(Feed):
     ) -> tuple[tf.Tensor, Any]:
         if self.workers.size > 1:
             is_data, leaves = self._on_host(self._agree, [is_data, mark, serial], leaves)
+        return is_data, self._cut(leaves)
+
+    def _cut(self, leaves: Any) -> list[list[Any]]:
         count = self._collectives.num_replicas
-        return is_data, [[batches.share(v, r, count) for v in leaves] for r in self._replicas()]
+        return [[batches.share(v, r, count) for v in leaves] for r in self._replicas()]
 
     def _agree(
         self, is_data: np.ndarray, mark: np.ndarray, serial: np.ndarray, arrays: list[np.ndarray]
     ) -> tuple[bool, list[np.ndarray]]:
         with self.workers.exchange(self._name) as wire:
-            states = wire.gather(np.array([is_data, mark], np.int64).view(np.uint8)).view(np.int64)
+            mine = np.array([is_data, mark, self.workers.flags.own], np.int64)
+            states = wire.gather(mine.view(np.uint8)).view(np.int64)
+        self.workers.flags.by_worker, states = states[:, 2].tolist(), states[:, :2]
         if (states == states[0]).all():
             return bool(is_data), arrays
         self._check_same_data(Pipeline.find(int(serial)), states[:, 0])
@@ -160,6 +165,20 @@ class GlobalBatches(Feed):
                 f"The data of worker {have_data.argmin()} ended before that of worker "
                 f"{have_data.argmax()}, so they hold different data. {_OWN_DATA}"
             )
+
+
+class WholeBatches(GlobalBatches):
+    """Yields each global batch uncut and on the host, for a consumer that splits it itself."""
+
+    @functools.cached_property
+    def element_spec(self) -> Any:
+        return self.layout.nest(self._specs)
+
+    def element(self, shares: Sequence[Sequence[Any]]) -> Any:
+        return self.layout.nest(shares[0])
+
+    def _cut(self, leaves: Any) -> list[list[Any]]:
+        return [list(leaves)]
 
 
 class ReplicaBatches(Feed):
