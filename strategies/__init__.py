@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     )
     from strategies.mirrored import MirroredStrategy
     from strategies.multi_worker import MultiWorkerMirroredStrategy
+    from strategies.partitioning.wrappers import per_replica, whole_batch
     from strategies.statistics import moments
     from strategies.tpu import TPUStrategy
 
@@ -24,6 +25,8 @@ __all__ = [
     "TPUStrategy",
     "moments",
     "mpi",
+    "per_replica",
+    "whole_batch",
 ]
 
 # Loaded on first use, so that the `tfdist` command starts without TensorFlow.
@@ -35,6 +38,8 @@ _MODULES = {
     "ReductionToOneDevice": "cross_device.choices",
     "TPUStrategy": "tpu",
     "moments": "statistics",
+    "per_replica": "partitioning.wrappers",
+    "whole_batch": "partitioning.wrappers",
 }
 
 

@@ -1,9 +1,7 @@
 """What the mirrored and multi-worker strategies have in common."""
 
 import json
-import sys
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import Any
 
 import tensorflow as tf
@@ -16,10 +14,11 @@ from strategies.cross_device.choices import choose_algorithm
 from strategies.cross_device.collectives import Collectives
 from strategies.cross_device.workers import Workers
 from strategies.extended import Extended
+from strategies.partitioning import patches
+from strategies.partitioning.view import current_view
 from strategies.reductions import copy_to
+from strategies.replicas.count import ReplicaCount
 from tfdist_values import _tf
-
-_NOT_THE_USER = ("strategies.", "keras.", "tensorflow.python.distribute.")
 
 
 class SynchronousStrategy(tf.distribute.Strategy):
@@ -30,11 +29,13 @@ class SynchronousStrategy(tf.distribute.Strategy):
         cross_device_ops: Any = None,
         options: Any = None,
         cluster_resolver: Any = None,
+        sync_batch_norm: bool = False,
     ) -> None:
         tracing.install()
+        patches.install()
         keras_support.install()
         self._workers = workers
-        self._count_requests = 0
+        self._sync_batch_norm = sync_batch_norm
         local = device_names.resolve_devices(devices)
         mine = json.dumps([local, device_names.cards(local)]).encode()
         members, cards = zip(*map(json.loads, workers.gather_bytes("start-up", mine)), strict=True)
@@ -57,15 +58,11 @@ class SynchronousStrategy(tf.distribute.Strategy):
 
     @property
     def num_replicas_in_sync(self) -> int:
-        """The number of replicas on all workers."""
-        return self._replica_count(asked_by=sys._getframe(1))
-
-    def _replica_count(self, asked_by: FrameType) -> int:
-        # Code that asks may scale its own loss, and Keras's step must not do so again.
-        module = asked_by.f_globals.get("__name__", "")
-        if not module.startswith(_NOT_THE_USER):
-            self._count_requests += 1
-        return self.extended._num_replicas_in_sync
+        """The number of replicas on all workers. A Keras step sees the whole batch, and so 1."""
+        count = self.extended._num_replicas_in_sync
+        if count == 1 or self.extended._reductions.values_are_equal:
+            return 1
+        return ReplicaCount(count if current_view() is None else 1)
 
     @property
     def worker_index(self) -> int:

@@ -14,7 +14,15 @@ class MirroredStrategy(SynchronousStrategy):
     Args:
         devices: Names such as `["GPU:0", "GPU:1"]`. By default every GPU, or else one CPU.
         cross_device_ops: How to sum. By default NCCL between GPUs, and else on one device.
+        sync_batch_norm: Whether every batch normalisation uses the whole batch's statistics.
     """
 
-    def __init__(self, devices: Sequence[Any] | None = None, cross_device_ops: Any = None) -> None:
-        super().__init__(Workers(None, resolve_timeout()), devices, cross_device_ops)
+    def __init__(
+        self,
+        devices: Sequence[Any] | None = None,
+        cross_device_ops: Any = None,
+        *,
+        sync_batch_norm: bool = False,
+    ) -> None:
+        workers = Workers(None, resolve_timeout())
+        super().__init__(workers, devices, cross_device_ops, sync_batch_norm=sync_batch_norm)

@@ -29,6 +29,7 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         timeout: The seconds to wait for another worker. By default the options'
             `timeout_seconds`, else TFDIST_TIMEOUT, else 600.
         compression: "fp16" or "bf16", to halve the gradients that travel through the host.
+        sync_batch_norm: Whether every batch normalisation uses the whole batch's statistics.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         transport: str | None = None,
         timeout: float | None = None,
         compression: str | None = None,
+        sync_batch_norm: bool = False,
     ) -> None:
         versions.check()  # Joining the cluster already leans on TensorFlow's internals.
         seconds = resolve_timeout(timeout, getattr(communication_options, "timeout_seconds", None))
@@ -55,7 +57,7 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         if workers.size > 1:
             files.share_checkpoints(workers)
         resolver = cluster_resolver or _resolver(membership, workers)
-        super().__init__(workers, devices, None, communication_options, resolver)
+        super().__init__(workers, devices, None, communication_options, resolver, sync_batch_norm)
 
     def __repr__(self) -> str:
         transport = self._workers.link.wire.name if self._workers.link else "local"

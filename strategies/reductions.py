@@ -1,7 +1,8 @@
 """Reducing, gathering and placing values outside the replicas."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,13 +27,24 @@ class Reductions:
     def __init__(self, collectives: Collectives) -> None:
         self._collectives = collectives
         self._devices, self._replicas = collectives.devices, collectives.num_replicas
+        self.values_are_equal = False
+
+    @contextlib.contextmanager
+    def of_equal_values(self, equal: bool) -> Iterator[None]:
+        """For a merge call from a step that sees the whole batch: it stands for one replica."""
+        previous, self.values_are_equal = self.values_are_equal, equal
+        try:
+            yield
+        finally:
+            self.values_are_equal = previous
 
     def reduce(self, op: str, value: Any, axis: Any = None, options: Any = None) -> list[Any]:
         """Reduces a nest in one exchange. Returns the result for each local replica."""
 
         def pack(leaves: list[Any]) -> parcel.Parcel:
             if axis is None:
-                return parcel.reduction(op, leaves, self._replicas, "reduce")
+                replicas = 1 if self.values_are_equal else self._replicas
+                return parcel.reduction(op, leaves, replicas, "reduce")
             return _along_axis(op, leaves, axis)
 
         def plain(leaf: Any) -> Any:
@@ -62,6 +74,11 @@ class Reductions:
     ) -> list[Any]:
         value = self._with_tensor_components(value)
         leaves = tf.nest.flatten(value)
+        if self.values_are_equal:
+            packed = pack([_read((self._parts(leaf) or [leaf])[0]) for leaf in leaves])
+            return [tf.nest.pack_sequence_as(value, packed.open(packed.tensors))] * len(
+                self._devices
+            )
         if copies_are_plain:
             copies = (Mirrored, MirroredVariable)
             leaves = [_read(v.values[0]) if isinstance(v, copies) else v for v in leaves]

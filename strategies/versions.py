@@ -5,6 +5,7 @@ import inspect
 import operator
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -51,6 +52,21 @@ def require(library: str, version: str, name: str, function: Any, parameters: st
             f"{library} {version} has no {name}({', '.join(expected)}), which tfdist-values needs "
             f"to give the one-device result. Install a {library} that its README lists as tested."
         )
+
+
+def wrap(library: str, owner: Any, name: str, parameters: str, wrapper: Any) -> None:
+    """Replaces a function by `wrapper`, which is given the original and then the arguments."""
+    original = getattr(owner, name, None)
+    require(library, tf.__version__, f"{owner.__name__}.{name}", original, parameters)
+    setattr(owner, name, wrapped(original, wrapper))
+
+
+def wrapped(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return hooked
 
 
 def untested(name: str, version: str) -> str | None:

@@ -35,6 +35,9 @@ class ReplicaGroup(Protocol):
     def read_for_saving(self, variable: Any) -> tf.Tensor:
         """`read_total` for a checkpoint, which one worker may be writing alone."""
 
+    def before_use(self, variable: Any) -> None:
+        """Called before a sync-on-read variable is read or written."""
+
     def writes_everywhere(self) -> bool:
         """Whether a write in a replica is one-time set-up, meant for every local component."""
 
@@ -82,6 +85,9 @@ class LocalGroup:
 
     def read_for_saving(self, variable: Any) -> tf.Tensor:
         return self.read_total(variable)
+
+    def before_use(self, variable: Any) -> None:
+        pass
 
     def writes_everywhere(self) -> bool:
         return tf.executing_eagerly() and _under_init_scope()

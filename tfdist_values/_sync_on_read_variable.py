@@ -39,6 +39,10 @@ class SyncOnReadVariable(SyncedVariable):
     _spec_class = SyncOnReadVariableSpec
     _synchronization_kind = tf.VariableSynchronization.ON_READ
 
+    def _prepare(self) -> None:
+        super()._prepare()
+        self._group.before_use(self)
+
     def _reads_one_component(self) -> bool:
         return (
             _context.current_replica() is not None

@@ -1,14 +1,25 @@
 """Every Keras function that is wrapped. docs/keras.md says why, and a test keeps the two alike."""
 
-import functools
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 
 from strategies import versions
-from strategies.keras_support import callbacks, layers, losses, metrics, optimizers, saving, trainer
+from strategies.keras_support import (
+    batch_norm,
+    callbacks,
+    layers,
+    losses,
+    metrics,
+    optimizers,
+    row_wise,
+    saving,
+    steps,
+    trainer,
+)
 
 
 class Hook(NamedTuple):
@@ -41,19 +52,17 @@ _UPDATE_PARAMETERS = "self distribution grads_and_vars learning_rate"
 HOOKS = (
     Hook(_MODEL, "compile", "self optimizer", trainer.compile_in_scope),
     Hook(_MODEL, "_maybe_symbolic_build", "self iterator data_batch", trainer.skip_early_build),
-    Hook(_MODEL, "_make_function", "self step_function", trainer.make_function),
+    Hook(_MODEL, "_make_function", "self step_function", steps.make_function),
+    Hook(_MODEL, "make_predict_function", "self force", steps.make_predict_function),
     Hook(_MODEL, "predict", "self x", trainer.predict),
-    Hook(_MODEL, "predict_on_batch", "self x", trainer.predict_on_batch),
-    Hook(_TRAINER, "reduce_per_replica", "values strategy reduction", trainer.collect_outputs),
+    Hook(_MODEL, "predict_on_batch", "self x", steps.predict_on_batch),
+    Hook(_TRAINER, "reduce_per_replica", "values strategy reduction", steps.first_result),
     Hook("keras.src.trainers.data_adapters", "is_tf_dataset", "x", trainer.is_dataset),
     Hook(f"{_TRAINER}:TFEpochIterator", "__init__", "self", trainer.count_steps),
     Hook(_LOSS, "reduce_weighted_values", "values sample_weight mask reduction", losses.reduce),
-    Hook(_LOSS, "unscale_loss_for_distribution", "value", losses.unscale),
-    Hook(_MODEL, "_aggregate_additional_loss", "self loss", losses.additional_loss),
-    Hook(_MODEL, "_compute_loss", "self x y y_pred", losses.total_loss),
-    Hook("tensorflow:GradientTape", "gradient", "self target sources", losses.gradient),
+    Hook("keras.src.losses.losses:LossFunctionWrapper", "call", "self", row_wise.call_loss),
+    Hook("keras:Operation", "__call__", "self", row_wise.call_layer),
     Hook(_MODEL, "get_metrics_result", "self", metrics.all_results),
-    Hook("keras.metrics:Mean", "update_state", "self values sample_weight", metrics.update_mean),
     Hook(_OPTIMIZER, "apply", "self grads trainable_variables", optimizers.apply),
     Hook(_SCALER, "apply", "self grads trainable_variables", optimizers.apply),
     Hook(_SCALER, "check_finite", "self grads", optimizers.check_finite),
@@ -61,13 +70,13 @@ HOOKS = (
     Hook(_OPTIMIZER, "_all_reduce_sum_gradients", "self grads_and_vars", optimizers.skip_late_sum),
     Hook(_OPTIMIZER, "_distributed_tf_update_step", _UPDATE_PARAMETERS, optimizers.update_all),
     Hook(_OPTIMIZER, "add_variable_from_reference", "self reference_variable", optimizers.add_slot),
-    Hook(_NORM, "_moments", "self inputs mask", layers.moments),
+    Hook(_NORM, "_moments", "self inputs mask", batch_norm.moments),
     Hook("keras:Variable", "assign_add", "self value", layers.add_to_variable),
     Hook("keras:Variable", "assign_sub", "self value", layers.add_to_variable),
     Hook("keras.layers:Embedding", "call", "self inputs", layers.look_up),
     Hook("keras.random:SeedGenerator", "next", "self", layers.next_seed),
     Hook(_LAYER, "_maybe_build", "self", layers.build_for_all_replicas),
-    Hook(_LAYER, "add_loss", "self loss", layers.with_own_losses),
+    Hook(_LAYER, "add_loss", "self loss", layers.add_loss),
     Hook(_LAYER, "_get_own_losses", "self", layers.with_own_losses),
     Hook(_LAYER, "_clear_losses", "self", layers.with_own_losses),
     Hook(_SAVING, "save_model", "model filepath", saving.save),
@@ -86,7 +95,13 @@ HOOKS = (
 def install() -> None:
     """Checks every hook before it sets any."""
     for hook, owner in [(hook, find_owner(hook)) for hook in HOOKS]:
-        setattr(owner, hook.name, _wrapped(vars(owner)[hook.name], hook.wrapper))
+        original = vars(owner)[hook.name]
+        hooked = versions.wrapped(original, hook.wrapper)
+        # Other modules of Keras may have imported a function by name.
+        modules = [m for name, m in list(sys.modules.items()) if name.startswith("keras.src.")]
+        for holder in [owner] if isinstance(owner, type) else modules:
+            if vars(holder).get(hook.name) is original:
+                setattr(holder, hook.name, hooked)
 
 
 def find_owner(hook: Hook) -> Any:
@@ -103,11 +118,3 @@ def find_owner(hook: Hook) -> Any:
     name = f"{class_name or module}.{hook.name}"
     versions.require("Keras", keras.__version__, name, function, hook.parameters)
     return owner
-
-
-def _wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    return hooked

@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from strategies.extended import Extended
 from strategies.keras_support.ours import one_of_several
+from strategies.partitioning import tape
+from strategies.partitioning.view import GlobalView
 from strategies.replicas.context import ReplicaContext
 from tfdist_values import _tf
 
@@ -31,6 +33,12 @@ def apply(
     if len(variables) != len(grads):
         return original(self, grads, trainable_variables)  # Which says what is wrong.
     with contextlib.ExitStack() as stack:
+        if (view := replica.view) is not None:
+            grads, is_summed = _leave_view(view, self, list(grads), variables)
+            stack.enter_context(view.internal())
+            stack.enter_context(replica.seeing(None))
+            if is_summed:
+                stack.enter_context(replica.in_mode(_SUMMED))
         if UPDATING not in replica.modes:
             stack.enter_context(replica.before_later_exchanges())
         if _SUMMED not in replica.modes:
@@ -43,6 +51,22 @@ def apply(
         stack.enter_context(replica.in_mode(UPDATING))
         stack.enter_context(_tf.distribute_lib.UpdateContext(replica.index))
         return original(self, grads, trainable_variables)
+
+
+def _leave_view(
+    view: GlobalView, optimizer: Any, grads: list[Any], variables: Sequence[Any]
+) -> tuple[list[Any], bool]:
+    """Returns the gradients that this replica holds, and whether they are summed already."""
+    pairs = list(zip(grads, variables, strict=True))
+    steps = [g for g, v in pairs if _is_step(g, v)]
+    is_summed = (
+        view.lazy and not _accumulates(optimizer) and all(tape.is_summed(view, g) for g in steps)
+    )
+    with view.internal():
+        return [
+            tape.share(view, g) if _is_step(g, v) and not is_summed else view.all_whole(g)
+            for g, v in pairs
+        ], is_summed
 
 
 def _accumulates(optimizer: Any) -> bool:

@@ -15,4 +15,4 @@ def extended_of(model: Any) -> Extended | None:
 def one_of_several() -> ReplicaContext | None:
     """The replica in progress, if it is ours and has others to agree with."""
     replica = current_replica()
-    return replica if replica is not None and replica.num_replicas_in_sync > 1 else None
+    return replica if replica is not None and replica.count > 1 else None

@@ -1,24 +1,16 @@
-"""Feeds `fit`, `evaluate` and `predict`, and collects what their steps return."""
+"""Feeds `fit`, `evaluate` and `predict`."""
 
-import functools
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from strategies.extended import Extended
 from strategies.inputs import dataset as inputs
-from strategies.inputs.iterator import DistributedIterator
-from strategies.inputs.pipeline import Pipeline
-from strategies.keras_support import metrics
+from strategies.keras_support import steps
 from strategies.keras_support.optimizers import in_scope
-from strategies.keras_support.ours import extended_of, one_of_several
-from strategies.keras_support.step import stepping
-from tfdist_values import DistributedVariable, select_replica
-
-_state = threading.local()
+from strategies.keras_support.ours import extended_of
+from tfdist_values import DistributedVariable
 
 
 def compile_in_scope(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -66,58 +58,8 @@ def count_steps(original: Callable[..., Any], self: Any, *args: Any, **kwargs: A
         self._num_batches = adapter.num_batches
     elif self._num_batches:  # Keras never reads past the end, so iterators would not learn of it.
         shared._steps = self._num_batches
-
-
-def make_function(original: Callable[..., Any], self: Any, step_function: Any) -> Any:
-    extended = extended_of(self)
-    if extended is None or extended._num_replicas_in_sync == 1:
-        return original(self, step_function)
-    metrics.watch_results()
-
-    def step(data: Any) -> Any:
-        replica = one_of_several()
-        assert replica is not None
-        with stepping(replica, self, data) as state:
-            return metrics.whole_logs(state, step_function(data))
-
-    function = original(self, step)
-    source = Pipeline(tf.data.Dataset.range(0))  # Nothing is known of where lone batches are from.
-
-    def shared_out(batches: Iterator[Any]) -> Iterator[Any]:
-        for batch in batches:
-            tensors = tf.nest.map_structure(_as_tensor, keras.tree.lists_to_tuples(batch))
-            yield inputs.share_batch(tensors, extended._collectives, source)
-
-    @functools.wraps(function)
-    def on_shares(iterator: Any) -> Any:
-        if isinstance(iterator, DistributedIterator):
-            return iterator._lend(function, self.steps_per_execution)
-        is_shared = isinstance(iterator, tf.distribute.DistributedIterator)
-        return function(iterator if is_shared else shared_out(iterator))
-
-    return on_shares
-
-
-def _as_tensor(leaf: Any) -> Any:
-    keep = leaf is None or isinstance(leaf, (tf.RaggedTensor, tf.SparseTensor))
-    return leaf if keep else tf.convert_to_tensor(leaf)
-
-
-def collect_outputs(
-    original: Callable[..., Any], values: Any, strategy: Any, reduction: str
-) -> Any:
-    if not isinstance(strategy.extended, Extended) or strategy.num_replicas_in_sync == 1:
-        return original(values, strategy, reduction)
-    if reduction != "concat" or getattr(_state, "whole_batch", False):
-        return select_replica(0, values)  # The replicas already agree.
-    leaves = tf.nest.flatten(values)
-    is_scalar = [v is not None and select_replica(0, v).shape.rank == 0 for v in leaves]
-    rows = strategy.gather([None if s else v for v, s in zip(leaves, is_scalar, strict=True)], 0)
-    means = strategy.reduce(
-        "MEAN", [v if s else None for v, s in zip(leaves, is_scalar, strict=True)]
-    )
-    outputs = [mean if s else row for row, mean, s in zip(rows, means, is_scalar, strict=True)]
-    return tf.nest.pack_sequence_as(values, outputs)
+    if self._distribute_strategy.num_replicas_in_sync > 1:
+        self._distributed_dataset = shared._uncut() or shared
 
 
 def predict(original: Callable[..., Any], self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -128,19 +70,6 @@ def predict(original: Callable[..., Any], self: Any, x: Any, *args: Any, **kwarg
             tf.data.experimental.AutoShardPolicy.DATA
         )
         x = x.with_options(options)
-    return original(self, x, *args, **kwargs)
-
-
-def predict_on_batch(original: Callable[..., Any], self: Any, x: Any) -> Any:
-    """Its input is not shared out, so it needs a trace that gathers nothing."""
-    if extended_of(self) is None:
-        return original(self, x)
-    self.make_predict_function()
-    gathering = self.predict_function
-    self.predict_function = getattr(gathering, "_tfdist_whole_batch", None)
-    _state.whole_batch = True
-    try:
-        return original(self, x)
-    finally:
-        _state.whole_batch = False
-        gathering._tfdist_whole_batch, self.predict_function = self.predict_function, gathering
+    is_own = isinstance(x, inputs.DistributedDataset) and x._uncut() is None
+    feed = "own" if is_own else "whole"
+    return steps.with_feed(self, feed, lambda: original(self, x, *args, **kwargs))

@@ -1,7 +1,6 @@
 """What a function sees of the other replicas while it runs on one."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ from strategies.replicas.turns import Meeting
 from tfdist_values import _tf, regroup, select_replica
 
 if TYPE_CHECKING:
+    from strategies.partitioning.view import GlobalView
     from strategies.replicas.run import Run
 
 
@@ -24,6 +24,8 @@ class ReplicaContext(tf.distribute.ReplicaContext):
     Attributes:
         index: The replica's position on this worker.
         global_index: Its position among all replicas.
+        count: The number of replicas, whatever `num_replicas_in_sync` says.
+        view: Set while a step sees the whole batch. The public methods then act as on one device.
         modes: Named state that changes what is traced. See `in_mode`.
         notes: Whatever others want to keep for the length of this call.
         at_finish: Named work to do once the user's function has returned.
@@ -33,6 +35,8 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         self._run, self._collectives = run, run.collectives
         self.index, self.global_index = index, run.collectives.first_replica + index
         self.device = run.collectives.devices[index]
+        self.count, self.host = run.collectives.num_replicas, run.collectives.workers.host
+        self.view: GlobalView | None = None
         self.modes: dict[str, Any] = {}
         self.notes: dict[Hashable, Any] = {}
         self.at_finish: dict[str, Callable[[], None]] = {}
@@ -44,25 +48,42 @@ class ReplicaContext(tf.distribute.ReplicaContext):
 
     @property
     def num_replicas_in_sync(self) -> int:
-        return self.strategy._replica_count(asked_by=sys._getframe(1))
+        return self.strategy.num_replicas_in_sync
+
+    @property
+    def replica_id_in_sync_group(self) -> tf.Tensor:
+        return super().replica_id_in_sync_group if self.view is None else tf.constant(0)
+
+    @contextlib.contextmanager
+    def seeing(self, view: "GlobalView | None") -> Iterator[None]:
+        """Sets `view` for a while."""
+        previous, self.view = self.view, view
+        try:
+            yield
+        finally:
+            self.view = previous
 
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         """Reduces a nest over all replicas. SUM and MEAN of dense tensors are differentiable."""
         op = parcels.reduce_op_name(reduce_op)
-        outputs = self._differentiable_reduce(op, self._as_tensors(value), "all_reduce", options)
-        return tf.nest.pack_sequence_as(value, outputs)
+        tensors = self._as_tensors(value)
+        if self.view is None:
+            tensors = self.differentiable_reduce(op, tensors, "all_reduce", options)
+        return tf.nest.pack_sequence_as(value, tensors)
 
-    def _differentiable_reduce(self, op: str, inputs: list[Any], name: str, options: Any) -> Any:
-        outputs, gradient_name = self.reduce(op, inputs, name, options), self._gradient_name(name)
+    def differentiable_reduce(
+        self, op: str, inputs: list[Any], name: str, options: Any = None
+    ) -> list[Any]:
+        outputs, gradient_name = self.reduce(op, inputs, name, options), self.gradient_name(name)
 
         def backward(upstream: list[tf.Tensor]) -> Sequence[tf.Tensor]:
             if op not in ("SUM", "MEAN"):
                 raise TypeError(f"all_reduce {op} has no gradient. Use tf.stop_gradient on it.")
-            return self._for_gradient()._differentiable_reduce(op, upstream, gradient_name, options)
+            return self._for_gradient().differentiable_reduce(op, upstream, gradient_name, options)
 
         return gradients.attach(inputs, outputs, backward)
 
-    def _gradient_name(self, name: str) -> str:
+    def gradient_name(self, name: str) -> str:
         """Numbered, so that backward passes in unlike orders are an error, not a wrong sum."""
         place = (
             "collectives",
@@ -73,29 +94,33 @@ class ReplicaContext(tf.distribute.ReplicaContext):
 
     def all_gather(self, value: Any, axis: int, options: Any = None) -> Any:
         """Joins a nest along `axis` in replica order. The lengths along it may differ."""
-        inputs = self._as_tensors(value)
+        tensors = self._as_tensors(value)
+        if self.view is None:
+            tensors = self.gather(tensors, axis, options)
+        return tf.nest.pack_sequence_as(value, tensors)
+
+    def gather(self, inputs: list[Any], axis: int, options: Any = None) -> list[Any]:
+        """The differentiable exchange behind `all_gather`."""
         parcel = parcels.gathering(inputs, axis)
         dense = [i for i, tensor in enumerate(inputs) if gradients.is_differentiable(tensor)]
         for position in dense:
             parcel.add(tf.identity, (tf.shape(inputs[position])[axis][None], parcels.CONCAT))
         results = self.exchange(parcel, options)
         outputs, lengths = results[: len(inputs)], results[len(inputs) :]
-        name = self._gradient_name("all_gather")
+        name = self.gradient_name("all_gather")
 
         def backward(upstream: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-            totals = self._for_gradient()._differentiable_reduce("SUM", upstream, name, options)
+            totals = self._for_gradient().differentiable_reduce("SUM", upstream, name, options)
             return [
                 gradients.own_slice(total, by_replica, self.global_index, axis)
                 for total, by_replica in zip(totals, lengths, strict=True)
             ]
 
-        return tf.nest.pack_sequence_as(value, gradients.attach(inputs, outputs, backward))
+        return gradients.attach(inputs, outputs, backward)
 
     def reduce(self, op: str, values: Sequence[Any], name: str, options: Any = None) -> list[Any]:
         """An all-reduce with no gradient, which messages and the profiler call `name`."""
-        return self.exchange(
-            parcels.reduction(op, values, self.num_replicas_in_sync, name), options
-        )
+        return self.exchange(parcels.reduction(op, values, self.count, name), options)
 
     def sum_gradients(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         summed = list(grads)
@@ -103,9 +128,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         limit = 1 << 62 if tf.executing_eagerly() else self._collectives.bytes_per_pack
         for bucket in gradients.buckets(grads, variables, limit):
             members = [grads[position] for position in bucket]
-            parcel = parcels.reduction(
-                "SUM", members, self.num_replicas_in_sync, "gradient all_reduce"
-            )
+            parcel = parcels.reduction("SUM", members, self.count, "gradient all_reduce")
             parcel.is_gradient = True
             for position, total in zip(bucket, self.exchange(parcel), strict=True):
                 summed[position] = total
@@ -130,10 +153,11 @@ class ReplicaContext(tf.distribute.ReplicaContext):
 
     def exchange(self, parcel: Parcel, options: Any = None) -> list[Any]:
         collectives = self._collectives
-        with _tf.record.stop_recording():
+        internal = contextlib.nullcontext() if self.view is None else self.view.internal()
+        with _tf.record.stop_recording(), internal:
             if not tf.executing_eagerly():
                 return parcel.open(collectives.in_replica(self.index, parcel, options))
-            if not self.is_top_level() and self.num_replicas_in_sync > 1:
+            if not self.is_top_level() and self.count > 1:
                 raise RuntimeError(
                     f"{parcel.name} was called in tf.init_scope() while a step is traced, where "
                     "the other replicas cannot join it. Move it out of that scope."
@@ -155,11 +179,14 @@ class ReplicaContext(tf.distribute.ReplicaContext):
                 "where the replicas cannot pause for each other. Move it to the top level of the "
                 "step, or use the replica context's all_reduce or all_gather, which work anywhere."
             )
+        if self.view is not None:
+            args, kwargs = self.view.all_whole((args, kwargs), "merge_call")
 
         def resolve(payloads: list[Any]) -> Sequence[Any]:
             merged_args, merged_kwargs = regroup(payloads)
             merge = super(ReplicaContext, self)._merge_call
-            result = merge(merge_fn, merged_args, merged_kwargs)
+            with self.strategy.extended._reductions.of_equal_values(self.view is not None):
+                result = merge(merge_fn, merged_args, merged_kwargs)
             return [select_replica(replica, result) for replica in range(len(payloads))]
 
         return self._run.meet(self.index, Meeting("merge_call", (args, kwargs), resolve))
@@ -185,7 +212,8 @@ class ReplicaContext(tf.distribute.ReplicaContext):
             self.modes = previous
 
     def trace_key(self) -> tuple[Hashable, ...]:
-        return (self.strategy.extended._serial, self.index, frozenset(self.modes))
+        view = None if self.view is None else self.view.trace_key()
+        return (self.strategy.extended._serial, self.index, frozenset(self.modes), view)
 
     def finish(self) -> None:
         for work in self.at_finish.values():

@@ -45,6 +45,7 @@ class VariableFactory:
                         name = components[0].name.removesuffix(":0")
                         kwargs["name"] = f"{name}/replica_{index}/"
                     components.append(next_creator(**{**kwargs, "initial_value": share}))
+                    components[-1].handle._tfdist_component = True
             variable = kind(
                 components,
                 aggregation=aggregation,

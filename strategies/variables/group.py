@@ -27,10 +27,22 @@ class VariableGroup:
     def combine_in_replica(self, aggregation: tf.VariableAggregation, value: Any) -> Any:
         context = current_replica()
         assert context is not None
+        if context.view is not None and context.view.region is None:
+            return value  # It is that of the whole batch already.
         return context.reduce(_OPS[aggregation.name], [value], "variable update")[0]
 
     def combine(self, aggregation: tf.VariableAggregation, values: Sequence[Any]) -> tf.Tensor:
         return self._combine([aggregation], [[value] for value in values])[0]
+
+    def before_use(self, variable: Any) -> None:
+        context = current_replica()
+        if context is None or context.view is None or context.is_setting_up():
+            return
+        if (
+            variable.aggregation == tf.VariableAggregation.SUM
+            and variable._own_replica() is not None
+        ):
+            context.view.summed.use(variable)
 
     def writes_everywhere(self) -> bool:
         context = current_replica()

@@ -1,0 +1,85 @@
+"""Batch normalisation on a replica's own rows: synchronised, or with statistics that agree."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from strategies import tracing
+from strategies.keras_support.ours import one_of_several
+from strategies.replicas.context import ReplicaContext
+from tfdist_values import MirroredVariable
+
+_STATISTICS = "batch-norm statistics"
+
+
+def is_synchronized(layer: Any) -> bool:
+    return layer.synchronized or getattr(tf.distribute.get_strategy(), "_sync_batch_norm", False)
+
+
+def moments(original: Callable[..., Any], self: Any, inputs: Any, mask: Any) -> Any:
+    replica = one_of_several()
+    if replica is None or (replica.view is not None and replica.view.region is None):
+        return original(self, inputs, mask)
+    if is_synchronized(self):
+        return _pooled_moments(replica, inputs, mask, self._reduction_axes)
+    mean, variance = original(self, inputs, mask)
+    if replica.is_top_level():
+        count = tf.size(inputs) if mask is None else tf.math.count_nonzero(mask)
+        _average_afterwards(
+            self, tf.cast(count, tf.float32) * tf.cast(_has_rows(replica), tf.float32)
+        )
+    else:  # The count cannot leave a branch, and a function may not be traced again.
+        _average_afterwards(self)
+        tracing.remind(lambda _: _average_afterwards(self))
+    # In a custom loop a replica may be empty, and its NaN would reach the gradients.
+    filled = tf.size(inputs) > 0
+    return (
+        tf.where(filled, mean, tf.cast(self.moving_mean, mean.dtype)),
+        tf.where(filled, variance, tf.cast(self.moving_variance, variance.dtype)),
+    )
+
+
+def _has_rows(replica: ReplicaContext) -> Any:
+    region = None if replica.view is None else replica.view.region
+    return True if region is None else region.has_rows
+
+
+def _pooled_moments(replica: ReplicaContext, inputs: Any, mask: Any, axes: list[int]) -> Any:
+    """Keras does not synchronise masked ones, and would count a copied row."""
+    keep = _has_rows(replica) & (True if mask is None else tf.cast(mask, tf.bool)[..., None])
+
+    def totals(*values: Any) -> list[tf.Tensor]:
+        sums = [tf.reduce_sum(tf.where(keep, v, 0), axes, keepdims=True) for v in values]
+        return replica.differentiable_reduce("SUM", sums, "batch-norm moments")
+
+    sums, count = totals(inputs, tf.ones_like(inputs))
+    count += 0.0 if mask is None else keras.config.epsilon()
+    mean = tf.math.divide_no_nan(sums, count)
+    variance = tf.math.divide_no_nan(*totals(tf.square(inputs - mean)), count)
+    return tf.squeeze(mean, axes), tf.squeeze(variance, axes)
+
+
+def _average_afterwards(layer: Any, weight: Any = 1.0) -> None:
+    """Each replica moves its own statistics, and one exchange at the end of the run joins them."""
+    if (replica := one_of_several()) is not None:
+        touched = replica.notes.setdefault(_STATISTICS, {})
+        touched[id(layer)] = (layer, weight)
+        replica.at_finish[_STATISTICS] = functools.partial(_average, replica, touched)
+
+
+def _average(replica: ReplicaContext, touched: dict[int, tuple[Any, tf.Tensor]]) -> None:
+    pairs = [
+        (variable.value, weight)
+        for layer, weight in touched.values()
+        for variable in layer.non_trainable_weights
+        if isinstance(variable.value, MirroredVariable)
+    ]
+    # The floor keeps the statistics of a layer that no replica had rows for.
+    weights = [tf.cast(tf.maximum(weight, 1e-10), v.dtype) for v, weight in pairs]
+    weighted = [variable * weight for (variable, _), weight in zip(pairs, weights, strict=True)]
+    sums = replica.reduce("SUM", weighted + weights, _STATISTICS)
+    for (variable, _), total, weight in zip(pairs, sums, sums[len(pairs) :], strict=False):
+        variable.assign(total / weight, read_value=False)

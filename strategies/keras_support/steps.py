@@ -1,0 +1,144 @@
+"""Makes the functions with which Keras runs `train_step`, `test_step` and `predict_step`."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from strategies.extended import Extended
+from strategies.inputs import dataset as inputs
+from strategies.inputs.feeds import WholeBatches
+from strategies.inputs.iterator import DistributedIterator
+from strategies.inputs.pipeline import Pipeline
+from strategies.keras_support import metrics
+from strategies.keras_support.ours import extended_of
+from strategies.partitioning.step import Step
+from strategies.partitioning.view import Plan
+from tfdist_values import select_replica
+
+
+def _is_distributed(model: Any) -> bool:
+    extended = extended_of(model)
+    return extended is not None and extended._num_replicas_in_sync > 1
+
+
+def _step(model: Any, function: Any, plan: Plan = Plan.SPLIT) -> Step:
+    def summed() -> list[Any]:
+        variables = [variable._value for variable in metrics.spread_variables(model)]
+        return [v for v in variables if v.aggregation == tf.VariableAggregation.SUM]
+
+    name = f"{type(model).__name__}.{getattr(function, '__name__', 'step')}"
+    return Step(model.distribute_strategy, function, name, summed, plan)
+
+
+def make_function(original: Callable[..., Any], self: Any, step_function: Any) -> Any:
+    """Returns the function that trains or tests on an iterator's next batches."""
+    if not _is_distributed(self):
+        return original(self, step_function)
+    step, collectives = _step(self, step_function), self.distribute_strategy.extended._collectives
+    functions = functools.cache(lambda plan: original(self, step.on_whole_batch))
+    source = Pipeline(tf.data.Dataset.range(0))  # Nothing is known of where lone batches are from.
+
+    def on_whole(batch: Any) -> Any:
+        return step.call(lambda: functions(step.plan)(iter([batch])))
+
+    def on_given(batch: Any) -> Any:
+        tensors = tf.nest.map_structure(_as_tensor, keras.tree.lists_to_tuples(batch))
+        return on_whole(inputs.agree_on_batch(tensors, collectives, source))
+
+    def on_next(iterator: Any) -> Any:
+        count = self.steps_per_execution
+        if not isinstance(iterator, DistributedIterator):
+            run = on_given
+        elif not isinstance(iterator._feed, WholeBatches):
+            run = functools.partial(step.on_own_batches, eagerly=self.run_eagerly)
+        elif count > 1:  # Its graph reads the batches, so one that is traced again loses none.
+            return step.call(lambda: iterator._lend(functions(step.plan), count))
+        else:
+            run = on_whole
+        logs = [run(batch) for batch in itertools.islice(iterator, count)]
+        if not logs:
+            raise StopIteration
+        return logs[-1]
+
+    return on_next
+
+
+def _as_tensor(leaf: Any) -> Any:
+    keep = leaf is None or isinstance(leaf, (tf.RaggedTensor, tf.SparseTensor))
+    return leaf if keep else tf.convert_to_tensor(leaf)
+
+
+def first_result(original: Callable[..., Any], values: Any, strategy: Any, reduction: str) -> Any:
+    """The replicas already agree on what a step returns."""
+    if not isinstance(strategy.extended, Extended) or strategy.num_replicas_in_sync == 1:
+        return original(values, strategy, reduction)
+    return select_replica(0, values)
+
+
+class _PredictFunction:
+    """Predicts a list of batches, and joins the outputs."""
+
+    def __init__(self, model: Any) -> None:
+        self._eagerly = model.run_eagerly
+        self._together, self._alone = (
+            self._prepared(model, plan) for plan in (Plan.SPLIT, Plan.ALONE)
+        )
+        self.feed = "whole"
+
+    def _prepared(self, model: Any, plan: Plan) -> tuple[Step, Callable[[Any], Any]]:
+        step = _step(model, model.predict_step, plan)
+
+        def predict_step(batch: Any) -> Any:
+            return select_replica(0, model.distribute_strategy.run(step.on_whole_batch, (batch,)))
+
+        @functools.cache
+        def traced(plan: Plan) -> Any:
+            return tf.function(predict_step, reduce_retracing=True, autograph=False)
+
+        return step, predict_step if self._eagerly else lambda batch: traced(step.plan)(batch)
+
+    def __call__(self, batches: list[Any]) -> Any:
+        outputs = list(map(self._predict, batches))
+        return outputs[0] if len(outputs) == 1 else keras.tree.map_structure(_joined, *outputs)
+
+    def _predict(self, batch: Any) -> Any:
+        step, function = self._alone if self.feed == "alone" else self._together
+        if self.feed == "own":
+            return step.on_own_batches(batch, self._eagerly)
+        return step.call(lambda: function(batch))
+
+
+def _joined(*parts: Any) -> Any:
+    if isinstance(parts[0], tf.SparseTensor):
+        return tf.sparse.concat(0, list(parts))
+    return tf.stack(parts) if parts[0].shape.rank == 0 else tf.concat(parts, 0)
+
+
+def make_predict_function(original: Callable[..., Any], self: Any, force: bool = False) -> Any:
+    if not _is_distributed(self):
+        return original(self, force)
+    if self.predict_function is None or force:
+        self.predict_function = _PredictFunction(self)
+    return self.predict_function
+
+
+def with_feed(model: Any, feed: str, call: Callable[[], Any]) -> Any:
+    """Calls `call` while predictions take "whole" batches, their "own", or whole ones "alone"."""
+    if not _is_distributed(model):
+        return call()
+    model.make_predict_function()
+    function = model.predict_function
+    previous, function.feed = getattr(function, "feed", None), feed
+    try:
+        return call()
+    finally:
+        function.feed = previous
+
+
+def predict_on_batch(original: Callable[..., Any], self: Any, x: Any) -> Any:
+    """One worker may call it alone."""
+    return with_feed(self, "alone", lambda: original(self, x))

@@ -1,0 +1,1 @@
+"""Runs a step that was written for one device on several replicas, with the same result."""
