@@ -10,7 +10,9 @@ from absl.testing import parameterized
 
 import jobs
 
-COMPARED = jobs.names("keras_cases", "loop_cases", "workload_cases")
+COMPARED = jobs.names(
+    "keras_cases", "loop_cases", "workload_cases", "batch_cases", "view_cases", "random_cases"
+)
 SELF_CHECKING = jobs.names("strategy_cases", "input_cases")
 EVERYTHING = COMPARED + SELF_CHECKING
 # The transports differ only below the collectives, so the second one needs few Keras cases.
@@ -21,6 +23,9 @@ TRANSPORT = [
     "keras_cases.predict_order",
     "keras_cases.steps_per_execution",
     "keras_cases.callbacks_share_one_folder",
+    "batch_cases.synchronized_norm_one_row_short",
+    "batch_cases.gradient_penalty",
+    "view_cases.own_batches_that_run_out",
     "workload_cases.weights_files_and_logs_in_one_folder",
     "workload_cases.chief_saves_alone",
 ]

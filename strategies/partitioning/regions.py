@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from strategies import tracing
 from strategies.partitioning import partition as moves
+from strategies.partitioning import report
 from strategies.partitioning.partition import Partition
 from strategies.partitioning.placements import Partial, Rows
 from strategies.partitioning.view import GlobalView, Origin, Scope, current_view
@@ -73,14 +74,13 @@ def on_own_rows(view: GlobalView, function: Callable[..., Any], args: Any, kwarg
     view.check_reverse_mode([index_of(value) for value in batched])
     with view.internal():
         partition = _partition_of(view, batched[0])
-        first = batched[0].shape[0] if batched[0].shape.rank else None
 
         def own(value: Any) -> Any:
             if not isinstance(value, _TENSORS):
                 return value
             if view.own_batches and value.shape.rank != 0:
                 return view.rows(value, 0, _partition_of(view, value))
-            if value.shape.rank == 0 or _differ(first, value.shape[:1]):
+            if value.shape.rank == 0 or _lacks_rows(view, value, batched[0]):
                 return (
                     view.shared(value, "a layer's input") if isinstance(value, tf.Tensor) else value
                 )
@@ -112,8 +112,10 @@ def map_arguments(function: Callable[[Any], Any], args: Any, kwargs: Any) -> tup
     }
 
 
-def _differ(rows: int | None, shape: tf.TensorShape) -> bool:
-    return rows is not None and shape.rank is not None and shape[0] not in (None, rows)
+def _lacks_rows(view: GlobalView, value: Any, first: Any) -> bool:
+    """Whether an argument's first axis is not that of the first argument."""
+    own, rows = (v.shape[0] if v.shape.rank else None for v in (value, first))
+    return own not in (None, rows) and (rows is not None or not is_of_the_batch(view, value))
 
 
 def _note_split(view: GlobalView, variables: set[int]) -> None:
@@ -168,7 +170,7 @@ def on_whole_batch(view: GlobalView, function: Callable[..., Any], args: Any, kw
     """Calls `function` with all rows of each tensor, and divides nothing that it calls."""
 
     def whole(value: Any) -> Any:
-        return view.all_whole(value, "strategies.whole_batch")
+        return view.all_whole(value, report.FORCED)
 
     if view.is_tracing():
         args, kwargs = map_arguments(whole, args, kwargs)

@@ -30,7 +30,7 @@ class Query(NamedTuple):
         return self.op.inputs[self.index].shape.rank
 
     def constant(self, index: int) -> np.ndarray:
-        value = tf.get_static_value(self.op.inputs[index])
+        value = sizes.constant(self.op.inputs[index])
         if value is None:
             raise _Unknown
         return np.asarray(value)
@@ -140,6 +140,11 @@ def _select(query: Query) -> Split | None:
 def _bias_add(query: Query) -> Split | None:
     channels = 1 if query.op.get_attr("data_format") == b"NCHW" else query.rank - 1
     return query.alone(query.axis) if query.axis != channels else None
+
+
+@_rule("Bitcast")
+def _bitcast(query: Query) -> Split | None:
+    return query.alone(query.axis) if query.axis < query.op.outputs[0].shape.rank else None
 
 
 @_rule("EnsureShape")
@@ -348,10 +353,12 @@ def _reshape(query: Query) -> Split | None:
             continue
         if isinstance(partition.rows, int) and result[axis] is not None:
             divides = partition.rows > 0 and result[axis] % partition.rows == 0
+            size = Size(result[axis])
         else:
             rest = shape[axis + 1 :]
             divides = size.partition is partition or (_is(size, -1) and _fit_in(rest, after))
         if divides:
+            shape[axis] = size
             return query.alone(axis, _local_reshape(partition, shape, axis))
     return None
 
@@ -361,8 +368,9 @@ def _fit_in(rest: Sequence[Size], row: tf.TensorShape) -> bool:
     known = [size.value for size in rest if isinstance(size.value, int)]
     if any(size.partition for size in rest) or 0 in known:
         return False
-    divides = math.prod(size or 1 for size in row) % math.prod(known) == 0
-    return divides and (len(known) == len(rest) or not row.is_fully_defined())
+    if len(known) < len(rest):
+        return not row.is_fully_defined()
+    return math.prod(size or 1 for size in row) % math.prod(known) == 0
 
 
 def _local_reshape(partition: Partition, shape: Sequence[Size], axis: int) -> Any:

@@ -13,11 +13,16 @@ import tensorflow as tf
 
 from strategies.partitioning.partition import length
 from strategies.partitioning.placements import Rows, Size
+from tfdist_values import _tf
 
 # Returns the entries of an integer scalar or vector, or None if their number is not known.
 Lookup: TypeAlias = Callable[[tf.Tensor], np.ndarray | None]
 
-OPERATIONS = ("Cast", "ConcatV2", "Identity", "Mul", "Pack", "Prod", "StridedSlice", "Unpack")
+OPERATIONS = frozenset(
+    {"Cast", "ConcatV2", "GatherV2", "Identity", "Mul", "Pack", "Prod", "Slice", "StridedSlice"}
+    | {"Unpack"}
+)
+_SELECTIONS = ("GatherV2", "Slice", "StridedSlice")
 
 
 def array(entries: Sequence[Size] | Size) -> np.ndarray:
@@ -45,11 +50,18 @@ def of_rows(shape: tf.TensorShape, rows: Rows) -> list[Size]:
     return [size(axis) for axis in range(shape.rank)]
 
 
+def constant(tensor: tf.Tensor) -> np.ndarray | None:
+    """The tensor's value, if the trace can compute it."""
+    value = tf.get_static_value(tensor)
+    return _tf.ops.tensor_util.try_evaluate_constant(tensor) if value is None else value
+
+
 def of_tensor(tensor: tf.Tensor) -> np.ndarray | None:
     """The entries of an integer tensor that does not come from the shape of any rows."""
     if tensor.shape.rank not in (0, 1) or not tensor.shape.is_fully_defined():
         return None
-    known = np.ravel(tf.get_static_value(tensor, partial=True))
+    value = constant(tensor)
+    known = np.ravel(tf.get_static_value(tensor, partial=True) if value is None else value)
     if len(known) != tensor.shape.num_elements():
         known = np.full(tensor.shape.num_elements(), None)
 
@@ -80,7 +92,7 @@ def evaluate(op: tf.Operation, lookup: Lookup) -> list[np.ndarray] | None:
     outputs = op.outputs
     if any(t.dtype not in (tf.int32, tf.int64) or t.shape.rank not in (0, 1) for t in outputs):
         return None
-    count = {"ConcatV2": -1, "Prod": 1, "StridedSlice": 1}.get(op.type, len(op.inputs))
+    count = 1 if op.type in ("Prod", *_SELECTIONS) else -1 if op.type == "ConcatV2" else None
     found = [lookup(tensor) for tensor in op.inputs[:count]]
     arguments = [entries for entries in found if entries is not None]
     if len(arguments) < len(found):
@@ -88,17 +100,25 @@ def evaluate(op: tf.Operation, lookup: Lookup) -> list[np.ndarray] | None:
     flat = [entry for entries in arguments for entry in entries.flat]
     if op.type == "Unpack":
         return [array(entry) for entry in flat]
-    if op.type == "StridedSlice":
-        return _sliced(op, flat)
+    if op.type in _SELECTIONS:
+        return _selected(op, flat)
     if op.type in ("Mul", "Prod"):
         return [array(product(flat))] if outputs[0].shape.rank == 0 else None
     return [array(flat if outputs[0].shape.rank else flat[0])]
 
 
-def _sliced(op: tf.Operation, entries: list[Size]) -> list[np.ndarray] | None:
-    bounds = [tf.get_static_value(tensor) for tensor in op.inputs[1:]]
-    plain = not op.get_attr("ellipsis_mask") and not op.get_attr("new_axis_mask")
-    if not plain or any(bound is None or len(bound) != 1 for bound in bounds):
+def _selected(op: tf.Operation, entries: list[Size]) -> list[np.ndarray] | None:
+    bounds = [constant(tensor) for tensor in op.inputs[1:]]
+    if any(bound is None for bound in bounds):
+        return None
+    if op.type == "GatherV2":
+        return [np.asarray(array(entries)[bounds[0], ...], object)]
+    if any(len(bound) != 1 for bound in bounds):
+        return None
+    if op.type == "Slice":
+        begin, size = (int(bound[0]) for bound in bounds)
+        return [array(entries[begin : None if size < 0 else begin + size])]
+    if op.get_attr("ellipsis_mask") or op.get_attr("new_axis_mask"):
         return None
     begin, end, stride = (int(bound[0]) for bound in bounds)
     if op.get_attr("shrink_axis_mask"):

@@ -14,8 +14,8 @@ from strategies.partitioning.view import GlobalView, Plan, Retrace
 from strategies.replicas.context import current_replica
 from tfdist_values import PerReplica, _tf, select_replica
 
-_WHOLE = "That keeps the one-device result, but is no faster than one device."
-_SEPARATE = "so each replica's layers see only its own batch."
+_WHOLE = ". That keeps the one-device result, but is no faster than one device."
+_SEPARATE = ", so each replica's layers see only its own batch."
 
 
 class Step:
@@ -40,6 +40,7 @@ class Step:
         self._strategy, self._collectives = strategy, strategy.extended._collectives
         self._function, self._name, self._summed, self.plan = function, name, summed, plan
         self._seed: int | None = None
+        self._caller = ""
         self._eager_calls = [0] * len(self._collectives.devices)
         self._traces: dict[Signature, Any] = {}
         self._general: Signature | None = None
@@ -47,7 +48,7 @@ class Step:
     def call(self, run: Callable[[], Any]) -> Any:
         """Calls `run`, which executes the step and may trace it first."""
         if self._seed is None:
-            self._seed = self._shared_seed()
+            self._seed, self._caller = self._shared_seed(), f", called{report.users_line()[1]}"
         while True:
             plan = self.plan
             try:
@@ -87,7 +88,7 @@ class Step:
         if plan is Plan.SPLIT and len(set(signature.groups)) > 1:
             plan = Plan.SPLIT_LAYERS
         if not signature.joins and (plan is not Plan.SPLIT or tf.executing_eagerly()):
-            news = f"The replicas' batches in {self._name} differ in shape, and cannot be joined,"
+            news = f"The replicas' batches in {self._name} differ in shape, and cannot be joined"
             report.say_once(self._strategy, news, _SEPARATE)
 
         def on_replica(index: int) -> Any:
@@ -104,8 +105,8 @@ class Step:
         assert replica is not None
         view = GlobalView(replica, plan, self._seeds(replica.index, shapes))
         if view.graph is None and view.joins_others:
-            news = f"{self._name} runs eagerly, and so on the whole batch on every replica."
-            report.say_once(self._strategy, news, _WHOLE)
+            news = f"{self._name} runs eagerly, and so on the whole batch on every replica"
+            report.say_once(self._strategy, news, self._caller + _WHOLE)
         try:
             with replica.seeing(view), tracer.tracing(view):
                 if not view.lazy and view.joins_others:
@@ -120,7 +121,7 @@ class Step:
     def _change_plan(self, plan: Plan, cause: str) -> None:
         self.plan = plan
         if plan is Plan.WHOLE:
-            news = f"{self._name} runs on the whole batch on every replica, because of {cause}."
+            news = f"{self._name} runs on the whole batch on every replica, because of {cause}"
             report.say_once(self._strategy, news, _WHOLE)
 
     def _finish(self, view: GlobalView, results: Any) -> Any:
@@ -132,7 +133,7 @@ class Step:
             view.summed.end_step()
             if not view.lazy and view.joins_others:
                 results = _first_replicas_scalars(view, results)
-        view.report.log(self._strategy)
+        view.report.log(self._strategy, self._caller)
         return results
 
     def _shared_seed(self) -> int:

@@ -35,11 +35,11 @@ class SummedVariables:
             tracing.remind(lambda _: variable._prepare())  # The function may not be traced again.
             if view.graph is None:
                 return
-        if view.is_tracing():
+        if view.lazy:
             self._parts[id(view.graph.capture(part.handle))] = part
         if view.region is not None:
             self._use_locally(part)
-        elif not view.is_tracing():
+        elif not view.lazy:
             self.make_whole([part])
 
     def find(self, handle: Any) -> tf.Variable | None:

@@ -118,8 +118,10 @@ class _Tracer:
         self, op_type: str, inputs: list[tf.Tensor], placed: bool, create: _Create
     ) -> Any:
         view = self._view
-        if inputs and (part := view.summed.find(inputs[0])) is not None:
-            return self._on_summed_variable(op_type, part, inputs, create)
+        parts = [part for part in map(view.summed.find, inputs) if part is not None]
+        if parts and op_type in ("ReadVariableOp", *_WRITES):
+            return self._on_summed_variable(op_type, parts[0], inputs, create)
+        view.summed.make_whole(parts)
         if op_type == "ResourceGather" and isinstance(view.placement(inputs[1]), Rows):
             return self._look_up_rows(inputs, create)
         if op_type == "IdentityN" and "IdentityN" in view.graph._gradient_override_map:
@@ -141,12 +143,9 @@ class _Tracer:
         if op_type == "ReadVariableOp":
             op = create(inputs)
             view.place(op.outputs[0], view.summed.read(part, op.outputs[0]))
-        elif op_type in _WRITES:
+        else:
             op = create([inputs[0], view.share(inputs[1], op_type)])
             view.summed.wrote(part)
-        else:
-            view.summed.make_whole([part])
-            op = create([view.whole(tensor, op_type) for tensor in inputs])
         return op
 
     def _look_up_rows(self, inputs: list[tf.Tensor], create: _Create) -> Any:
@@ -185,9 +184,12 @@ class _Tracer:
 
     def _on_rows(self, op: tf.Operation, create: _Create) -> bool:
         view = self._view
-        for index, rows in enumerate(map(view.placement, op.inputs)):
-            if not isinstance(rows, Rows) or op.type not in rules.RULES:
-                continue
+        placed = [
+            (i, p) for i, p in enumerate(map(view.placement, op.inputs)) if isinstance(p, Rows)
+        ]
+        # An input that is at hand whole can be divided in any other way for nothing.
+        placed.sort(key=lambda item: item[1].whole is not None)
+        for index, rows in placed if op.type in rules.RULES else ():
             split = rules.find(rules.Query(op, index, rows.axis, rows.partition, view.sizes))
             if split is not None:
                 self._split(op, split, rows.partition, create)
@@ -219,7 +221,7 @@ class _Tracer:
 
     def _extreme(self, op: tf.Operation, rows: Rows, create: _Create) -> bool:
         """Only where no gradient is needed, which one device shares among all equal entries."""
-        view, axes = self._view, tf.get_static_value(op.inputs[1])
+        view, axes = self._view, sizes.constant(op.inputs[1])
         if axes is None or op.inputs[0].shape.rank is None:
             return False
         own = create(

@@ -218,7 +218,9 @@ class GlobalView:
                 placement.local.set_shape(known)
             return placement.local
         if isinstance(tensor, tf.Tensor):
-            whole = self.shared(tensor, cause)
+            whole = self.shared(
+                tensor, cause if getattr(placement, "whole", None) is None else None
+            )
         elif isinstance(whole := self.all_whole(tensor, cause), tf.RaggedTensor):
             whole = whole.with_flat_values(self.shared(whole.flat_values))
         elif moves.is_recorded(whole.values):

@@ -45,7 +45,7 @@ def per_replica(function: _Wrapped, reduction: str = "mean") -> _Wrapped:
     """Vouches that a function or a layer treats each row by itself, so that none is gathered.
 
     In Keras's `fit`, `evaluate` and `predict`, each replica then calls it with its own part of
-    each tensor's first axis, as if that were the batch. **Nothing checks the claim.** Elsewhere
+    each tensor that has the batch's rows, as if that were the batch. **Nothing checks the claim.** Elsewhere
     it changes nothing.
 
     >>> import strategies
@@ -85,14 +85,13 @@ def _chosen(target: Any, choice: str) -> Any:
     name = getattr(target, "__name__", kind.__name__)
 
     @functools.wraps(target)
-    @tf.autograph.experimental.do_not_convert
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return call(choice, name, converted(target), args, kwargs)
+        return call(choice, name, _converted(target), args, kwargs)
 
     return wrapped
 
 
-def converted(function: Callable[..., Any]) -> Callable[..., Any]:
+def _converted(function: Callable[..., Any]) -> Callable[..., Any]:
     """Lets Autograph, which leaves this package alone, go on into the user's function."""
     autograph = tf.__internal__.autograph
     return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)

@@ -49,9 +49,7 @@ class _FloatQuotient(_Dependent, float):
 
 
 def _plain(number: Any) -> Any:
-    if not isinstance(number, _Dependent):
-        return number
-    return number.real + 0 if isinstance(number, int) else float.__add__(number, 0.0)  # type: ignore
+    return number.real  # That of a subclass is a plain int or float.
 
 
 def _alone(number: Any) -> Any:

@@ -1,0 +1,231 @@
+"""What a Keras step exchanges and says, and the settings that go with the global view."""
+
+import copy
+import doctest
+import json
+import pickle
+from unittest import mock
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import parameterized
+from keras import layers, ops
+
+import jobs
+import strategies
+from cases import view_cases
+from cases.batch_cases import compiled, mlp, regression
+from cases.keras_cases import WIDTH, flat, normalized_mlp, train
+from partitioning.view_harness import warnings
+from strategies.cross_device.collectives import Collectives
+from strategies.partitioning import wrappers
+
+WORDS, ROWS, STEPS = 300, 48, 16
+LOGITS = 4 * WORDS * ROWS * STEPS
+
+
+class UsualStep(keras.Sequential):
+    def train_step(self, data):
+        x, y = data
+        with tf.GradientTape() as tape:
+            guess = self(x, training=True)
+            loss = self.compute_loss(y=y, y_pred=guess)
+        grads = tape.gradient(loss, self.trainable_variables)
+        self.optimizer.apply_gradients(zip(grads, self.trainable_variables, strict=True))
+        for metric in self.metrics:
+            metric.update_state(*([loss] if metric.name == "loss" else [y, guess]))
+        return {metric.name: metric.result() for metric in self.metrics}
+
+
+class DecoratedStep(UsualStep):
+    train_step = tf.function(UsualStep.train_step)
+
+
+def built_in(kind=keras.Sequential):
+    stack = [layers.Embedding(10, 8, mask_zero=True), layers.LSTM(4, return_sequences=True)]
+    stack += [layers.Dropout(0.1), layers.BatchNormalization(), layers.Dense(WORDS, "softmax")]
+    return kind([keras.Input((STEPS,), dtype="int32"), *stack])
+
+
+def own_row_loss(truth, guess):
+    return -ops.log(ops.sum(guess * ops.one_hot(ops.cast(truth, "int32"), WORDS), -1))
+
+
+def by_rank(truth, guess):
+    return tf.reduce_mean(tf.sort(guess, 0)[-2:])
+
+
+class ExchangeTest(parameterized.TestCase):
+    def exchanged(self, model):
+        """Trains on a full and a short batch. Returns the first's exchanges, and all bytes sent."""
+        sent, names, combine = [], [], Collectives._combine
+
+        def counting(self, parcel, rules, options, parts):
+            tensors = [tensor for part in parts for tensor in part]
+            size = tf.add_n([tf.size(tensor) * tensor.dtype.size for tensor in tensors])
+            tf.numpy_function(lambda n: sent.append(n) or names.append(parcel.name), [size], [])
+            return combine(self, parcel, rules, options, parts)
+
+        def in_replica_only(self, *args):
+            return (combine if tf.executing_eagerly() else counting)(self, *args)
+
+        ids = view_cases.tokens(ROWS + 7, STEPS)
+        with mock.patch.object(Collectives, "_combine", in_replica_only):
+            model.train_on_batch(ids[:ROWS], ids[:ROWS])
+            first = list(names)
+            model.train_on_batch(ids[ROWS:], ids[ROWS:])
+        return first, sum(sent)
+
+    @parameterized.named_parameters(
+        ("built_in", built_in, "sparse_categorical_crossentropy"),
+        ("own_row_wise_loss", built_in, own_row_loss),
+        (
+            "own_transformer_and_token_loss",
+            lambda: view_cases.language_model(WORDS),
+            view_cases.token_loss,
+        ),
+        ("usual_step", lambda: built_in(UsualStep), "sparse_categorical_crossentropy"),
+        ("decorated_step", lambda: built_in(DecoratedStep), "sparse_categorical_crossentropy"),
+    )
+    def test_ordinary_programs_gather_no_activations(self, build, loss):
+        model = compiled(jobs.mirrored(2), build, loss, lambda: ["sparse_categorical_accuracy"])
+        with warnings() as messages:
+            _, sent = self.exchanged(model)
+        self.assertEmpty(messages)
+        # Each of two replicas sends its gradients twice, of which an embedding's grow with the rows.
+        self.assertLess(sent, 2 * 2 * 4 * model.count_params() + 4 * 8 * (ROWS + 7) * STEPS + 2000)
+        self.assertLess(sent, LOGITS / 8)
+
+    def test_a_piece_that_needs_all_rows_says_so_once(self):
+        model = compiled(jobs.mirrored(2), built_in, by_rank)
+        with warnings() as messages:
+            _, sent = self.exchanged(model)
+        self.assertGreater(sent, LOGITS)
+        self.assertLen(messages, 1)
+        line = by_rank.__code__.co_firstlineno + 1
+        self.assertRegex(
+            messages[0], rf"'by_rank' .*test_keras_steps.py:{line}\..* {LOGITS:,} bytes"
+        )
+
+    def test_a_plain_step_exchanges_its_gradients_and_its_metrics(self):
+        def build():
+            return keras.Sequential([keras.Input((STEPS,)), layers.Dense(STEPS)])
+
+        names, _ = self.exchanged(compiled(jobs.mirrored(2), build, "mse", lambda: ["mae", "mse"]))
+        self.assertEqual(names, ["gradient all_reduce SUM", "sums over the batch SUM"])
+
+    def test_vouching_saves_the_gather(self):
+        def looped(truth, guess):
+            return tf.map_fn(tf.reduce_max, guess)
+
+        for loss, gathers in ((looped, True), (strategies.per_replica(looped), False)):
+            _, sent = self.exchanged(compiled(jobs.mirrored(2), built_in, loss))
+            self.assertEqual(sent > LOGITS, gathers)
+
+
+class SyncBatchNormTest(parameterized.TestCase):
+    def strategy(self, kind):
+        return kind(devices=["CPU:0", "CPU:1", "CPU:2"], sync_batch_norm=True)
+
+    @parameterized.parameters(strategies.MirroredStrategy, strategies.MultiWorkerMirroredStrategy)
+    def test_fit(self, kind):
+        got, want = (
+            compiled(strategy, lambda: normalized_mlp(False))
+            for strategy in (self.strategy(kind), tf.distribute.get_strategy())
+        )
+        weights = [train(model, *regression(25))["weights"] for model in (got, want)]
+        np.testing.assert_allclose(*weights, 2e-4, 2e-5)
+        self.assertFalse(got.layers[1].get_config()["synchronized"])
+
+    def test_custom_loop(self):
+        def weights(strategy):
+            model = compiled(strategy, lambda: normalized_mlp(False))
+
+            def step(x, y):
+                with tf.GradientTape() as tape:
+                    loss = keras.losses.MeanSquaredError()(y, model(x, training=True))
+                view_cases.descend(model, tape, loss)
+
+            data = tf.data.Dataset.from_tensor_slices(regression(14)).batch(12)
+            for batch in strategy.experimental_distribute_dataset(data):
+                tf.function(strategy.run)(step, batch)
+            return flat(model.get_weights())
+
+        got = weights(self.strategy(strategies.MirroredStrategy))
+        np.testing.assert_allclose(got, weights(tf.distribute.get_strategy()), 2e-4, 2e-5)
+
+    def test_it_is_local_by_default(self):
+        got, want = (
+            train(compiled(strategy, lambda: normalized_mlp(False)), *regression(24))["weights"]
+            for strategy in (jobs.mirrored(3), tf.distribute.get_strategy())
+        )
+        self.assertGreater(np.abs(got - want).max(), 1e-3)
+
+
+class WrapperTest(parameterized.TestCase):
+    def rows_seen(self, wrap):
+        seen = set()
+
+        def note(x):
+            tf.numpy_function(lambda value: seen.add(len(value)), [x], [])
+            return x
+
+        def build():
+            return keras.Sequential([mlp(), wrap(layers.Lambda(note, (1,)))])
+
+        compiled(jobs.mirrored(3), build).fit(*regression(8), batch_size=7, verbose=0)
+        return seen
+
+    def test_rows_that_each_sees(self):
+        self.assertEqual(self.rows_seen(strategies.whole_batch), {7, 1})
+        self.assertEqual(self.rows_seen(strategies.per_replica), {3, 2, 1})
+
+    def test_a_wrapped_layer_saves_as_a_plain_one(self):
+        plain = layers.Dense(1, name="a")
+        for wrap in (strategies.whole_batch, strategies.per_replica):
+            wrapped = keras.layers.serialize(wrap(layers.Dense(1, name="a")))
+            self.assertEqual(wrapped, keras.layers.serialize(plain))
+
+    @parameterized.parameters(
+        (lambda y, guess: tf.reduce_mean(tf.tile(guess, [1, 5]), 0), "with the rows first"),
+        (lambda y, guess: tf.size(guess), 'reduction="sum"'),
+        (lambda y, guess: strategies.whole_batch(tf.sin)(guess), "Take strategies.per_replica off"),
+    )
+    def test_a_broken_promise_is_named(self, loss, message):
+        model = compiled(jobs.mirrored(2), loss=strategies.per_replica(loss))
+        with self.assertRaisesRegex(ValueError, message):
+            model.train_on_batch(*regression(4))
+
+    def test_bad_arguments(self):
+        with self.assertRaisesRegex(ValueError, '"mean" or "sum"'):
+            strategies.per_replica(tf.sin, "max")
+        with self.assertRaisesRegex(TypeError, "Expected a function"):
+            strategies.whole_batch("mse")
+
+    def test_docstrings(self):
+        failed, tried = doctest.testmod(wrappers)
+        self.assertEqual((failed, tried > 0), (0, True))
+
+
+class ReplicaCountTest(parameterized.TestCase):
+    def test_it_is_an_ordinary_number_outside_a_keras_step(self):
+        strategy = jobs.mirrored(3)
+        count = strategy.num_replicas_in_sync
+        self.assertEqual(json.dumps([count, 12 // count, 3 / count, 4 * count]), "[3, 4, 1.0, 12]")
+        self.assertIs(type(pickle.loads(pickle.dumps(count))), int)
+        self.assertEqual([copy.deepcopy(count), len(range(count)), np.ones(count).size], [3] * 3)
+        shares = strategy.run(
+            lambda: tf.ones(()) / count + tf.cast(count, tf.float32) * (1 / count)
+        )
+        self.assertAlmostEqual(float(strategy.reduce("SUM", shares, None)), 4, 5)
+
+    def test_a_product_inside_a_step_is_questioned(self):
+        strategy = jobs.mirrored(2)
+
+        def loss(truth, guess):
+            return tf.reduce_sum(guess) / (WIDTH * 41 * strategy.num_replicas_in_sync)
+
+        with warnings() as messages:
+            compiled(strategy, loss=loss).train_on_batch(*regression(4))
+        self.assertRegex(messages[0], "multiplies 246 by the number of replicas")
