@@ -34,6 +34,7 @@ try:
     )
     from tensorflow.python.saved_model import save_context
     from tensorflow.python.trackable import base as trackable
+    from tensorflow.python.training.saving import saveable_object_util
 except ImportError as error:
     raise ImportError(
         f"TensorFlow {tf.__version__} lacks a module that tfdist-values needs ({error}). Install "

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NoReturn
 
 import tensorflow as tf
 
-from tfdist_values import _context, _devices, _tf
+from tfdist_values import _context, _devices, _name_based, _tf
 from tfdist_values._autograph import unconverted
 from tfdist_values._variable_types import ArgumentType, VariableSpecBase
 
@@ -50,6 +50,7 @@ class DistributedVariable(
     def __init__(
         self, variables: Iterable[tf.Variable], *, enable_packed_handle: bool = False
     ) -> None:
+        _name_based.install()
         self._values = _checked_components(variables)
         first = self._values[0]
         _variables.BaseResourceVariable.__init__(
