@@ -14,10 +14,11 @@ import tensorflow as tf
 
 from strategies.cluster import report, watchdog
 from strategies.cluster.bulletin import Bulletin, Notice
+from strategies.cluster.callers import Callers
 from strategies.cluster.monitor import Monitor, Wait
 from strategies.cluster.shared_work import SharedWork
 from strategies.cluster.wire import Wire
-from strategies.cluster.wording import describe
+from strategies.cluster.wording import VARIABLE_CREATION, describe
 
 _GRACE_SECONDS = 3.0
 
@@ -31,6 +32,7 @@ class Link:
         self.monitor = Monitor(wire, self._bulletin)
         self.shared_work = SharedWork(wire, self._bulletin, self.monitor)
         self.before_exchange: Callable[[], None] | None = None
+        self.callers = Callers()
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._gone = False
@@ -46,7 +48,9 @@ class Link:
     def exchange(self, signature: str, seconds: float, detail: str = "") -> Iterator[Wire]:
         """Lends the wire for one collective, which meets only peers with the same signature."""
         monitor = self.monitor
-        with self._lock:
+        if signature != VARIABLE_CREATION:  # Whichever thread first needs a value sends them all.
+            signature += self.callers.name()
+        with self.callers.turn.held(), self._lock:
             if self.before_exchange is not None:
                 self.before_exchange()
             if monitor.failure is not None:

@@ -5,6 +5,7 @@ import os
 from strategies.cluster.bulletin import Notice
 
 VARIABLE_CREATION = "the creation of variables"
+FROM_THREAD = " from thread "
 
 
 def why_late(status: Notice) -> str:
@@ -22,6 +23,11 @@ def mismatch_message(sides: dict[int, str]) -> str:
         return (
             f"The workers build unlike models, or build them at different points:{lines}\nEvery "
             "worker must create the same variables in the strategy's scope, in one order."
+        )
+    if any(FROM_THREAD in signature for signature in sides.values()):
+        return (
+            f"The workers are in different collectives:{lines}\nEvery worker must run the same "
+            "collectives in the same order, and each from the same thread. Run them all from one."
         )
     return (
         f"The workers are in different collectives:{lines}\nEvery worker must run the same "

@@ -14,14 +14,17 @@ import numpy as np
 import tensorflow as tf
 
 from strategies import tracing
-from strategies.cluster import collective_start, report, timeout, watchdog
+from strategies.cluster import callers, collective_start, report, timeout, watchdog
 from strategies.cross_device.workers import Workers
+from strategies.replicas import thread_state
 
 Combine = Callable[[list[list[tf.Tensor]]], list[tf.Tensor]]
 
 # A replica's status is its count of collectives, plus this times the number of the one it is in.
 _SITE = 1 << 40
 _MISMATCH = "Every replica must run the same collectives in the same order, but replica"
+
+thread_state.carriers.append(callers.carrier)
 
 
 class Mailroom:
@@ -37,6 +40,7 @@ class Mailroom:
             self._outboxes = {replica: _queue() for replica in range(1, replicas)}
         self._sites: dict[str, int] = {}
         self._lock = threading.RLock()
+        self._turn = callers.Turn()
         self._running = 0
         self._dirty = self._warned = False
         self._failure: Exception | None = None
@@ -104,6 +108,12 @@ class Mailroom:
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
+        # The queues cannot tell one thread's tensors from another's.
+        with self._turn.held(), self._watched():
+            yield
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
         with self._lock:
             self._running += 1
             self._waited, self._last_seen, self._warned = 0.0, None, False
@@ -156,7 +166,7 @@ class Mailroom:
         if moving:
             self._note_missing("")
             return
-        # Two threads that call one function at once add their numbers up.
+        # A function that is called from within another adds its number to that one's.
         sites = {number: what for what, number in list(self._sites.items())}
         what = sites.get(max(seen) // _SITE, "several collectives at once")
         absent = [self._first_replica + r for r, status in enumerate(seen) if status < _SITE]

@@ -16,7 +16,7 @@ class Order:
     """Orders a link's exchanges in every graph, by writing one variable before and after each."""
 
     def __init__(self, link: Link, host: str) -> None:
-        self._monitor = link.monitor
+        self._monitor, self._turn = link.monitor, link.callers.turn
         self._variable = tracing.plain_variable(np.int64(0), host, "tfdist_order")
 
     def step(self) -> tf.Operation:
@@ -25,6 +25,13 @@ class Order:
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
+        """Surrounds a function, whose exchanges TensorFlow makes on threads of its own."""
+        with self._turn.held(), self.reporting():
+            yield
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Tells the other workers if the work inside raises."""
         monitor = self._monitor
         try:
             yield

@@ -182,7 +182,7 @@ class Workers:
         """Surrounds work that holds collectives, so that an error in it reaches the peers."""
         if self.link is None:
             return contextlib.nullcontext()
-        return order_of(self.link, self.host).guarding()
+        return order_of(self.link, self.host).reporting()
 
 
 def _static_specs(tensors: Sequence[tf.Tensor], rules: Sequence[Rule]) -> list[Spec] | None:

@@ -1,5 +1,6 @@
 """What the workers of the fault tests run: `fault_scenarios.py NAME JSON_ARGUMENTS`."""
 
+import concurrent.futures
 import contextlib
 import json
 import os
@@ -7,6 +8,7 @@ import re
 import signal
 import socket
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -154,6 +156,73 @@ def unlike_collectives(kind, traced):
     mark_fault()
     with must_raise():
         step(sides[ME % 2])
+
+
+def make_total(strategy, traced):
+    def total(value):
+        return strategy.experimental_local_results(strategy.run(all_reduce, (value,)))[0]
+
+    call = tf.function(total, autograph=False) if traced else total
+    assert call(tf.constant(1.0)) == strategy.num_replicas_in_sync
+    return lambda value: float(call(tf.constant(value)))
+
+
+def threads_cross(traced, pool, cpus):
+    """Each worker runs one thread's sum after the other's, but they start with different ones."""
+    total, errors = make_total(join(cpus=cpus), traced), []
+    both_started, first_done = threading.Barrier(2 if pool else 1), threading.Event()
+
+    def work(number):
+        both_started.wait()
+        if number != ME:
+            first_done.wait()
+        try:
+            result = total(100.0**number)
+            print("UNREACHABLE", result)
+        except tf.errors.OpError as error:
+            errors.append(error)
+        first_done.set()
+
+    mark_fault()
+    if pool:
+        with concurrent.futures.ThreadPoolExecutor(2) as executor:
+            list(executor.map(work, range(2)))
+    else:
+        threads = [threading.Thread(target=work, args=(number,)) for number in range(2)]
+        for thread in threads[::-1] if ME else threads:
+            thread.start()
+            thread.join()
+    raise errors[0]
+
+
+def threads_take_turns(cpus):
+    strategy = join(cpus=cpus)
+    eager, traced = make_total(strategy, False), make_total(strategy, True)
+    inner, count = tf.function(all_reduce), strategy.num_replicas_in_sync
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+    finished = []
+
+    def work():
+        assert eager(2.0) == traced(2.0) == 2 * count
+        shares = strategy.run(lambda: inner(tf.constant(1.0)))
+        assert strategy.experimental_local_results(shares)[0] == count
+        model.fit(np.ones((16, 1)), np.ones((16, 1)), batch_size=4, verbose=0)
+        finished.append(True)
+
+    if ME == 0:  # Python's own names for the later threads then differ between the workers.
+        threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
+    for _ in range(2):
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+        work()
+    with concurrent.futures.ThreadPoolExecutor(3) as executor:
+        list(executor.map(time.sleep, [0.05] * 3 * ME))
+        for _ in range(3):
+            executor.submit(work).result()
+    assert len(finished) == 7
 
 
 def unlike_models(extra_on=None):
