@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from strategies.cluster import slurm, tf_config
+from strategies.cluster import kubeflow, other_launchers, slurm, tf_config
 from strategies.cluster.environment import read_count
 from strategies.cluster.membership import Membership
 
@@ -33,7 +33,7 @@ def discover(
     """Returns this process's membership, without touching the network, MPI or TensorFlow.
 
     Args:
-        cluster_resolver: Asked first. After it come TF_CONFIG, mpiexec and Slurm.
+        cluster_resolver: Asked first. After it come TF_CONFIG, mpiexec, Slurm and the rest.
         transport: "mpi" or "collective" to force one. With None, a group of one is "local".
         environ: The variables to read.
 
@@ -43,18 +43,35 @@ def discover(
     """
     if transport not in (None, "mpi", "collective"):
         raise ValueError(f'transport must be "mpi", "collective" or None, got {transport!r}.')
-    described = None if cluster_resolver is None else tf_config.from_resolver(cluster_resolver)
-    described = described or tf_config.from_tf_config(environ.get("TF_CONFIG", ""))
+    resolved = None if cluster_resolver is None else tf_config.from_resolver(cluster_resolver)
+    described = resolved or tf_config.from_tf_config(environ.get("TF_CONFIG", ""))
     if transport == "mpi":
         return _forced_mpi(described, environ)
-    found = described or from_mpiexec(environ) or slurm.from_slurm(environ) or Membership()
-    if found.size == 1 and (transport is None or found.transport == "mpi"):
+    found = described or _from_launcher(environ)
+    if found.size == 1 and found.size_is_known and found.task_type != "evaluator":
+        # Each rank would be the chief of its own job. `tfdist run -n 1` does mean one worker.
+        if described and not resolved and "TFDIST_REPORT_DIR" not in environ:
+            ranked = from_mpiexec(environ) or other_launchers.from_rank(environ)
+            if ranked and (ranked.size > 1 or not ranked.size_is_known):
+                found = ranked
+        found = dataclasses.replace(found, sign_of_peers=other_launchers.sign_of_peers(environ))
+    if found.size == 1 and found.size_is_known and (transport is None or found.transport == "mpi"):
         return dataclasses.replace(found, transport="local", addresses=())
     if found.transport == "mpi":
         require_mpi4py()  # Even TensorFlow's collectives need it here, to find the peers.
         if transport == "collective":
             return dataclasses.replace(found, transport="collective")
     return found
+
+
+def _from_launcher(environ: Mapping[str, str]) -> Membership:
+    return (
+        from_mpiexec(environ)
+        or slurm.from_slurm(environ)
+        or other_launchers.from_rank(environ)
+        or kubeflow.from_trainer(environ)
+        or Membership()
+    )
 
 
 def require_mpi4py() -> None:
@@ -90,7 +107,7 @@ def from_mpiexec(environ: Mapping[str, str]) -> Membership | None:
 
 def _forced_mpi(described: Membership | None, environ: Mapping[str, str]) -> Membership:
     require_mpi4py()
-    if ranked := from_mpiexec(environ):
+    if ranked := from_mpiexec(environ) or other_launchers.from_rank(environ):
         return ranked
     has_other_mpi_launcher = "PMI_SIZE" in environ or "PMIX_RANK" in environ
     if described and described.size > 1 and not has_other_mpi_launcher:
@@ -99,4 +116,4 @@ def _forced_mpi(described: Membership | None, environ: Mapping[str, str]) -> Mem
             f"the {described.size} workers in {described.source} would train alone. Start the job "
             "with mpiexec or `tfdist run --transport mpi`, or leave the transport out."
         )
-    return Membership(transport="mpi")
+    return Membership(transport="mpi", sign_of_peers=other_launchers.sign_of_peers(environ))

@@ -1,11 +1,12 @@
 """Connects this process to its cluster, once."""
 
+import functools
 import socket
 from typing import Any
 
 import numpy as np
 
-from strategies.cluster import attendance, collective_start, dialling, mpi_start, ports
+from strategies.cluster import attendance, collective_start, dialling, mpi_start, ports, report
 from strategies.cluster.collective_wire import CollectiveWire
 from strategies.cluster.link import Link
 from strategies.cluster.membership import Membership
@@ -16,9 +17,29 @@ _server: tuple[str, ...] | None = None
 
 def join(membership: Membership, seconds: float) -> Link | None:
     """Returns the link to the other workers, or None for a lone worker."""
+    link = _join(membership, seconds)
+    if link is None and membership.sign_of_peers:
+        _warn_alone(membership.sign_of_peers)
+    return link
+
+
+@functools.cache
+def _warn_alone(variable: str) -> None:
+    report.logger.warning(
+        "%s suggests that a launcher started several processes, but this worker found no others, "
+        "so it trains alone. Describe the cluster in TF_CONFIG, or install mpi4py for the "
+        'launcher\'s own MPI and pass transport="mpi". To train alone, unset the variable.',
+        variable,
+    )
+
+
+def _join(membership: Membership, seconds: float) -> Link | None:
+    if not membership.size_is_known and not mpi_start.can_reach_launcher():
+        return None
     if membership.transport == "mpi":
         return _over_mpi(membership, seconds)
-    if membership.size == 1:
+    alone = membership.size == 1 if membership.size_is_known else not _over_mpi(membership, seconds)
+    if alone:
         return None
     direct = dialling.is_wanted()
     attendance.note_joining(membership.index)

@@ -22,6 +22,8 @@ class Membership:
         task_id: Its position in that job.
         local_index: Its position among the workers on this host.
         local_size: The number of workers on this host.
+        size_is_known: False if `size` is only a lower bound until MPI has started.
+        sign_of_peers: A variable, as NAME=value, to warn about if this worker ends up alone.
     """
 
     index: int = 0
@@ -34,3 +36,5 @@ class Membership:
     task_id: int = 0
     local_index: int = 0
     local_size: int = 1
+    size_is_known: bool = True
+    sign_of_peers: str = ""

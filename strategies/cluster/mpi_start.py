@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import os
+import re
 import sys
 import threading
 import time
@@ -29,7 +30,7 @@ def connect(membership: Membership, seconds: float, comm: Any = None) -> Wire:
 
     if comm is None:
         comm = mpi.COMM_WORLD
-        if comm.size < membership.size:
+        if comm.size < membership.size and membership.size_is_known:
             raise RuntimeError(
                 f"{membership.source} started {membership.size} processes, but MPI sees "
                 f"{comm.size}, so each would train alone. Use the mpiexec that belongs to "
@@ -38,33 +39,50 @@ def connect(membership: Membership, seconds: float, comm: Any = None) -> Wire:
     return MpiWire(_duplicate(comm, seconds), _duplicate(comm, seconds), _note_exit)
 
 
-def _initialize(membership: Membership, seconds: float) -> Any:
-    global _exit_arranged
+def can_reach_launcher() -> bool:
+    """Whether there is an MPI, and starting it would not simply end the process."""
+    try:
+        library = _load().Get_library_version()
+    except (ImportError, RuntimeError):
+        return False
+    # MPICH aborts under a PMIx launcher unless it was configured for one.
+    lacks_pmix = library.startswith("MPICH") and not re.search(r"--with-pmi(x\b|=pmix)", library)
+    return not (lacks_pmix and "PMIX_RANK" in os.environ)
+
+
+def _load() -> Any:
+    """Returns mpi4py's module, without starting MPI."""
     import mpi4py
 
     if "mpi4py.MPI" not in sys.modules:
         mpi4py.rc.initialize = mpi4py.rc.finalize = False
     from mpi4py import MPI
 
-    if not MPI.Is_initialized():
+    return MPI
+
+
+def _initialize(membership: Membership, seconds: float) -> Any:
+    global _exit_arranged
+    mpi = _load()
+    if not mpi.Is_initialized():
         # UCX keeps a note of all memory that is unmapped, as Python's stack is after each callback.
         os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "64M")
         started = threading.Event()
         threading.Thread(target=_guard, args=(started, membership, seconds), daemon=True).start()
         with ctrl_c_kills():
-            _init_releasing_the_gil(MPI)
+            _init_releasing_the_gil(mpi)
         started.set()
         report.note_mpi_files()
-        atexit.register(_finalize, MPI, started_here=True)
+        atexit.register(_finalize, mpi, started_here=True)
     elif not _exit_arranged:
-        atexit.register(_finalize, MPI, started_here=False)
+        atexit.register(_finalize, mpi, started_here=False)
     _exit_arranged = True
-    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+    if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
         raise RuntimeError(
             "MPI was started without MPI_THREAD_MULTIPLE, which the fault checks need. Leave "
             "mpi4py.rc.thread_level at its default, or use an MPI that is built with threads."
         )
-    return MPI
+    return mpi
 
 
 def _init_releasing_the_gil(mpi: Any) -> None:

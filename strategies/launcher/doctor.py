@@ -86,6 +86,10 @@ def _cluster() -> _Finding:
         found = discover()
     except (ValueError, ImportError) as error:
         return _Finding("cluster", str(error), failed=True)
+    if not found.size_is_known:
+        return _Finding("cluster", f"rank {found.index}, from {found.source}; MPI knows the others")
+    if found.size == 1 and found.sign_of_peers:
+        return _Finding("cluster", f"a lone worker, in spite of {found.sign_of_peers}")
     if found.size == 1:
         return _Finding("cluster", f"a lone worker ({found.source})")
     text = f"worker {found.index} of {found.size}, from {found.source}, over {found.transport}"
