@@ -86,6 +86,7 @@ py_library(
             "*.md",
             "docs/**",
             "examples/*.yaml",
+            "tests/data/**",
         ],
         allow_empty = True,
     ),

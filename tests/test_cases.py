@@ -11,7 +11,7 @@ from absl.testing import parameterized
 import jobs
 
 COMPARED = jobs.names("keras_cases", "loop_cases", "workload_cases")
-SELF_CHECKING = jobs.names("strategy_cases", "input_cases")
+SELF_CHECKING = jobs.names("strategy_cases", "input_cases", "record_cases")
 EVERYTHING = COMPARED + SELF_CHECKING
 # The transports differ only below the collectives, so the second one needs few Keras cases.
 TRANSPORT = [

@@ -1,31 +1,35 @@
-"""Decides how a dataset is shared out, and stands for the result."""
+"""A dataset that has been shared out among the replicas."""
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from strategies.cluster.report import logger
 from strategies.cross_device.collectives import Collectives
 from strategies.inputs import layout as batches
+from strategies.inputs import sharding
 from strategies.inputs.feeds import Feed, GlobalBatches, ReplicaBatches, WholeBatches
 from strategies.inputs.iterator import DistributedIterator
 from strategies.inputs.layout import Layout
-from strategies.inputs.pipeline import Pipeline, names_digest, sharded
+from strategies.inputs.pipeline import Pipeline
 from tfdist_values import _tf
 
-_Policy = tf.data.experimental.AutoShardPolicy
+_Transform = Callable[[tf.data.Dataset], tf.data.Dataset]
 
 
 class DistributedDataset(tf.distribute.DistributedDataset):
     """Yields each step's input for this worker's replicas."""
 
     def __init__(
-        self, feed: Feed, datasets: Sequence[tf.data.Dataset], pipeline: Pipeline, steps: int
+        self,
+        shards: sharding.Shards,
+        pipeline: Pipeline,
+        transformed: Callable[[_Transform], "DistributedDataset"],
     ) -> None:
-        self._feed, self._datasets, self._pipeline, self._steps = feed, datasets, pipeline, steps
+        self._feed, self._steps, self._routes = shards.feed, shards.steps, shards.routes
+        self._shards, self._pipeline, self._transformed = shards, pipeline, transformed
 
     @property
     def element_spec(self) -> Any:
@@ -41,15 +45,29 @@ class DistributedDataset(tf.distribute.DistributedDataset):
             graph = tf.compat.v1.get_default_graph()
             graph._tfdist_inputs = [*getattr(graph, "_tfdist_inputs", ()), self]
         serial = tf.constant(self._pipeline.serial, tf.int64)
-        return DistributedIterator(self._feed, list(map(iter, self._datasets)), serial, self)
+        route = self._shards.next_route()
+        return DistributedIterator(*self._open(route), serial, self, route)
+
+    def _open(self, route: str) -> tuple[Feed, list[Any]]:
+        with tf.init_scope():
+            feed, datasets = self._routes[route]()
+        return self._feed if feed is self._shards.feed else feed, list(map(iter, datasets))
 
     def _uncut(self) -> "DistributedDataset | None":
         """Returns the same steps as whole batches, or None if each worker has only its rows."""
         if not isinstance(self._feed, GlobalBatches):
             return None
         uncut = copy.copy(self)
-        uncut._feed = WholeBatches(self._feed._collectives, self._feed.layout)
+        uncut._feed = self._feed.uncut()
         return uncut
+
+    def map(self, map_func: Callable[..., Any], *args: Any, **kwargs: Any) -> "DistributedDataset":
+        """Returns what distributing the dataset after `tf.data.Dataset.map` would have."""
+        return self._transformed(lambda dataset: dataset.map(map_func, *args, **kwargs))
+
+    def prefetch(self, buffer_size: int, name: str | None = None) -> "DistributedDataset":
+        """Returns what distributing the dataset after `tf.data.Dataset.prefetch` would have."""
+        return self._transformed(lambda dataset: dataset.prefetch(buffer_size, name))
 
     def reduce(self, initial_state: Any, reduce_func: Callable[[Any, Any], Any]) -> Any:
         """Folds the steps into a state, as `tf.data.Dataset.reduce` does."""
@@ -83,19 +101,13 @@ def distribute(
         raise TypeError(f"Only a tf.data.Dataset can be distributed, not {type(dataset).__name__}.")
     if _per_replica(options):
         raise ValueError("PER_REPLICA input needs strategy.distribute_datasets_from_function.")
-    layout, pipeline = Layout(dataset.element_spec), Pipeline(dataset)
-    layout.require_rows()
-    several_workers, steps = collectives.workers.size > 1, _cardinality(dataset)
-    own = _own_shard(dataset, pipeline, collectives) if several_workers else None
-    if own is None:
-        feed: Feed = GlobalBatches(collectives, layout)
-        leaves, mark = layout.flatten(dataset), None if several_workers else 0
-    else:
-        shard, mark = own
-        feed = ReplicaBatches(collectives, layout, endless=False)
-        leaves = _in_shares(layout.flatten(shard), collectives)
-        steps = steps if steps == tf.data.INFINITE_CARDINALITY else tf.data.UNKNOWN_CARDINALITY
-    return _assemble(feed, [leaves], mark, pipeline, steps, options, collectives)
+    pipeline = Pipeline(dataset)
+    shards = sharding.share_out(
+        dataset, pipeline, collectives, options or tf.distribute.InputOptions()
+    )
+    return DistributedDataset(
+        shards, pipeline, lambda transform: distribute(transform(dataset), collectives, options)
+    )
 
 
 def from_function(
@@ -115,14 +127,24 @@ def from_function(
     ]
     if not isinstance(datasets[0], tf.data.Dataset):
         raise TypeError(f"dataset_fn must return a tf.data.Dataset, not {datasets[0]!r}.")
-    layout, lengths = Layout(datasets[0].element_spec), list(map(_cardinality, datasets))
+    return _from_datasets(datasets, collectives, options or tf.distribute.InputOptions())
+
+
+def _from_datasets(
+    datasets: list[tf.data.Dataset], collectives: Collectives, options: Any
+) -> DistributedDataset:
+    layout, lengths = Layout(datasets[0].element_spec), list(map(sharding.cardinality, datasets))
     endless = set(lengths) == {tf.data.INFINITE_CARDINALITY}
     steps = tf.data.INFINITE_CARDINALITY if endless else tf.data.UNKNOWN_CARDINALITY
-    if workers.size == 1 and min(lengths) >= 0:
-        steps = math.ceil(max(lengths) * len(datasets) / local)
+    if collectives.workers.size == 1 and min(lengths) >= 0:
+        steps = math.ceil(max(lengths) * len(datasets) / len(collectives.devices))
     feed = ReplicaBatches(collectives, layout, endless)
-    leaves = list(map(layout.flatten, datasets))
-    return _assemble(feed, leaves, 0, Pipeline(datasets[0]), steps, options, collectives)
+    route = sharding.prepared(feed, list(map(layout.flatten, datasets)), 0, options)
+    return DistributedDataset(
+        sharding.Shards(feed, int(steps), {sharding.PLAIN: lambda: route}),
+        Pipeline(datasets[0]),
+        lambda transform: _from_datasets(list(map(transform, datasets)), collectives, options),
+    )
 
 
 def agree_on_batch(batch: Any, collectives: Collectives, pipeline: Pipeline) -> Any:
@@ -136,81 +158,6 @@ def agree_on_batch(batch: Any, collectives: Collectives, pipeline: Pipeline) -> 
     return feed.element(feed.share_out(tf.constant(True), mark, serial, leaves)[1])
 
 
-def _assemble(
-    feed: Feed,
-    leaves: Sequence[tf.data.Dataset],
-    mark: int | None,
-    pipeline: Pipeline,
-    steps: int,
-    options: Any,
-    collectives: Collectives,
-) -> DistributedDataset:
-    options = options or tf.distribute.InputOptions()
-    feed.to_device = options.experimental_fetch_to_device
-    buffer = options.experimental_per_replica_buffer_size
-    if isinstance(feed, ReplicaBatches):
-        buffer *= len(collectives.devices)
-    datasets = [feed.prepare(dataset, mark, buffer) for dataset in leaves]
-    return DistributedDataset(feed, datasets, pipeline, int(steps))
-
-
 def _per_replica(options: Any) -> bool:
     mode = getattr(options, "experimental_replication_mode", None)
     return mode == tf.distribute.InputReplicationMode.PER_REPLICA
-
-
-def _cardinality(dataset: tf.data.Dataset) -> int:
-    known = tf.get_static_value(dataset.cardinality())
-    return int(tf.data.UNKNOWN_CARDINALITY if known is None else known)
-
-
-def _own_shard(
-    dataset: tf.data.Dataset, pipeline: Pipeline, collectives: Collectives
-) -> tuple[tf.data.Dataset, int] | None:
-    """Returns the part that this worker alone reads and a mark for the whole, if there is one."""
-    workers = collectives.workers
-    policy = dataset.options().experimental_distribute.auto_shard_policy
-    if policy == _Policy.OFF:
-        return dataset, 0
-    if policy == _Policy.HINT:
-        return sharded(dataset, policy, workers.size, workers.index), 0
-    if policy == _Policy.DATA:
-        return None
-    forced = policy == _Policy.FILE
-    names = pipeline.file_names(any_stage=forced)
-    if names is None and forced:
-        raise ValueError(
-            "auto_shard_policy is FILE, but the dataset does not start from a list of files that "
-            "it reads. Use AUTO or DATA."
-        )
-    if names is None:
-        return None
-    if len(names) < workers.size:
-        logger.warning(
-            "The dataset has %d file(s) for %d workers, so each worker reads all of them and "
-            "keeps its rows. With more files, each would read only its own.",
-            len(names),
-            workers.size,
-        )
-        return None
-    try:
-        return sharded(dataset, _Policy.FILE, workers.size, workers.index), names_digest(names)
-    except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError):
-        if forced:
-            raise
-        return None  # TensorFlow cannot rewrite this pipeline.
-
-
-def _in_shares(leaves: tf.data.Dataset, collectives: Collectives) -> tf.data.Dataset:
-    """Cuts a worker's own global batches for several steps, each of which is then a whole batch."""
-    count, rotation = collectives.num_replicas, collectives.first_replica
-
-    def shares(*batch: Any) -> tf.data.Dataset:
-        return tf.data.Dataset.range(count).map(
-            lambda index: tuple(batches.share(leaf, index, count, rotation) for leaf in batch)
-        )
-
-    def has_any_row(*share: Any) -> tf.Tensor:
-        return tf.reduce_any([batches.count_rows(v) > 0 for v in share if batches.has_rows(v)])
-
-    return leaves.flat_map(shares).filter(has_any_row)

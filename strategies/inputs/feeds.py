@@ -1,4 +1,4 @@
-"""The two ways in which a worker's pipeline feeds its replicas.
+"""The ways in which a worker's pipeline feeds its replicas.
 
 A feed's pipeline never ends: after the data come fillers, marked as such. A worker can then
 always take a step's input and learn from the others whether there is a step at all.
@@ -21,10 +21,29 @@ from strategies.inputs.pipeline import Pipeline
 from strategies.reductions import copy_to
 from tfdist_values import PerReplica, PerReplicaSpec
 
-_OWN_DATA = (
+OWN_DATA = (
     "Give every worker the same data. If each is meant to have its own, set the dataset's "
     "auto_shard_policy to OFF, or use strategy.distribute_datasets_from_function."
 )
+# The mark of a worker that leaves all reading to the chief.
+IDLE = -1
+
+
+def padded(elements: tf.data.Dataset | None, mark: int, specs: Any, buffer: int) -> tf.data.Dataset:
+    """Returns `elements`, which are (is data, mark, values of `specs`), then endless fillers."""
+
+    def filler(_: Any) -> tuple[Any, ...]:
+        return False, tf.constant(mark, tf.int64), tf.nest.map_structure(batches.filler, specs)
+
+    fillers = tf.data.Dataset.range(1).map(filler).repeat()
+    return (fillers if elements is None else elements.concatenate(fillers)).prefetch(buffer)
+
+
+def unlike_lists(worker: int) -> ValueError:
+    return ValueError(
+        f"worker 0 and worker {worker} list different files, or in another order, so they cannot "
+        f"share them out. Sort the names. {OWN_DATA}"
+    )
 
 
 class Feed(abc.ABC):
@@ -52,11 +71,7 @@ class Feed(abc.ABC):
             stamp = batches.fingerprint(values) if mark is None else tf.constant(mark, tf.int64)
             return True, stamp, values
 
-        def filler(_: Any) -> tuple[Any, ...]:
-            return False, tf.constant(mark or 0, tf.int64), tuple(map(batches.filler, self._specs))
-
-        fillers = tf.data.Dataset.range(1).map(filler).repeat()
-        return leaves.map(marked).concatenate(fillers).prefetch(buffer)
+        return padded(leaves.map(marked), mark or 0, self._specs, buffer)
 
     @functools.cached_property
     def element_spec(self) -> Any:
@@ -106,6 +121,10 @@ class GlobalBatches(Feed):
         layout.require_rows()
         super().__init__(collectives, layout, layout.specs)
 
+    def uncut(self) -> "WholeBatches":
+        """Returns a feed that reads the same pipeline, and yields whole batches."""
+        return WholeBatches(self._collectives, self.layout)
+
     def _replicas(self) -> range:
         first = self._collectives.first_replica
         return range(first, first + len(self._collectives.devices))
@@ -135,35 +154,43 @@ class GlobalBatches(Feed):
         count = self._collectives.num_replicas
         return [[batches.share(v, r, count) for v in leaves] for r in self._replicas()]
 
-    def _agree(
-        self, is_data: np.ndarray, mark: np.ndarray, serial: np.ndarray, arrays: list[np.ndarray]
-    ) -> tuple[bool, list[np.ndarray]]:
+    def _states(self, is_data: np.ndarray, mark: np.ndarray) -> np.ndarray:
+        """Returns (is data, mark) for each worker, and passes their flags round."""
         with self.workers.exchange(self._name) as wire:
             mine = np.array([is_data, mark, self.workers.flags.own], np.int64)
             states = wire.gather(mine.view(np.uint8)).view(np.int64)
-        self.workers.flags.by_worker, states = states[:, 2].tolist(), states[:, :2]
+        self.workers.flags.by_worker = states[:, 2].tolist()
+        return states[:, :2]
+
+    def _agree(
+        self, is_data: np.ndarray, mark: np.ndarray, serial: np.ndarray, arrays: list[np.ndarray]
+    ) -> tuple[bool, list[np.ndarray]]:
+        states = self._states(is_data, mark)
         if (states == states[0]).all():
             return bool(is_data), arrays
-        self._check_same_data(Pipeline.find(int(serial)), states[:, 0])
+        self._check_same_data(Pipeline.find(int(serial)), states[:, 0], IDLE in states[:, 1])
         return bool(states[0, 0]), self.workers.broadcast_arrays("the chief's batch", arrays)
 
-    def _check_same_data(self, pipeline: Pipeline, have_data: np.ndarray) -> None:
+    def _check_same_data(self, pipeline: Pipeline, have_data: np.ndarray, idle: bool) -> None:
         if not pipeline.sources_compared:
-            digest = str(pipeline.source_digest()).encode()
-            digests = self.workers.gather_bytes("the comparison of datasets", digest)
+            digests = self.workers.gather_bytes("the comparison of datasets", pipeline.digests())
             for worker, theirs in enumerate(digests):
-                if theirs != digests[0]:
+                if theirs[:8] != digests[0][:8]:
                     raise ValueError(
                         f"worker 0 and worker {worker} hold different data, so rows would be lost "
-                        f"when each global batch is shared out. {_OWN_DATA}"
+                        f"when each global batch is shared out. {OWN_DATA}"
                     )
             pipeline.sources_compared = True
-            if not pipeline.is_random:
-                logger.warning("The workers' batches differ, so all use the chief's. %s", _OWN_DATA)
-        if not have_data.all() and not pipeline.is_random:
+            if idle and pipeline.has_python_source:
+                logger.warning("Only the chief fills the cache, so all use its rows. %s", OWN_DATA)
+            elif len(set(digests)) > 1:
+                logger.warning("The workers' files differ, so all use the chief's. %s", OWN_DATA)
+            elif not idle and (pipeline.has_python_source or not pipeline.is_random):
+                logger.warning("The workers' batches differ, so all use the chief's. %s", OWN_DATA)
+        if not have_data.all() and not pipeline.is_random and not idle:
             raise ValueError(
                 f"The data of worker {have_data.argmin()} ended before that of worker "
-                f"{have_data.argmax()}, so they hold different data. {_OWN_DATA}"
+                f"{have_data.argmax()}, so they hold different data. {OWN_DATA}"
             )
 
 
@@ -201,10 +228,10 @@ class ReplicaBatches(Feed):
         have_data, marks, shares = zip(*taken, strict=True)
         if self._collectives.num_replicas == 1:
             return have_data[0], shares
-        return self._on_host(self._agree, [tf.stack(have_data), marks[0]], shares)
+        return self._on_host(self._agree, [tf.stack(have_data), marks[0], serial], shares)
 
     def _agree(
-        self, have_data: np.ndarray, mark: np.ndarray, arrays: list[np.ndarray]
+        self, have_data: np.ndarray, mark: np.ndarray, serial: np.ndarray, arrays: list[np.ndarray]
     ) -> tuple[bool, list[np.ndarray]]:
         width = len(arrays) // len(have_data)
         first = int(have_data.argmax()) * width
@@ -215,11 +242,7 @@ class ReplicaBatches(Feed):
             dtypes = [np.dtype(np.int64)] * (width + 1)
             states = [encoding.decode(np.frombuffer(row, np.uint8), dtypes) for row in rows]
         some, every, marks = np.transpose([state[0] for state in states])
-        if (marks != marks[0]).any():
-            raise ValueError(
-                f"worker 0 and worker {(marks != marks[0]).argmax()} list different files, or in "
-                f"another order, so they cannot share them out. Sort the names. {_OWN_DATA}"
-            )
+        self._check(marks, serial, bool(some.any()))
         if every.all() or not some.any():
             return bool(some.any()), arrays
         self.layout.require_rows()
@@ -230,6 +253,11 @@ class ReplicaBatches(Feed):
                 position = replica * width + piece
                 arrays[position] = np.zeros((0, *model[piece][1:]), arrays[position].dtype)
         return True, arrays
+
+    def _check(self, marks: np.ndarray, serial: np.ndarray, has_data: bool) -> None:
+        """Raises unless the workers' marks show that they have divided the same data."""
+        if (marks != marks[0]).any():
+            raise unlike_lists(int((marks != marks[0]).argmax()))
 
     @functools.cached_property
     def _dense_pieces(self) -> list[int]:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from strategies.inputs import closing
 from strategies.inputs.feeds import Feed
+from strategies.inputs.sharding import PLAIN
 from tfdist_values import _tf
 
 
@@ -21,14 +22,30 @@ class DistributedIterator(
     _python_is_ending = staticmethod(sys.is_finalizing)  # By then, a module's names may be None.
 
     def __init__(
-        self, feed: Feed, iterators: Sequence[Any], serial: tf.Tensor, owner: Any = None
+        self,
+        feed: Feed,
+        iterators: Sequence[Any],
+        serial: tf.Tensor,
+        owner: Any = None,
+        route: str = PLAIN,
     ) -> None:
-        self._feed, self._iterators, self._serial = feed, tuple(iterators), serial
+        self._feed, self._serial = feed, serial
         self._owner = owner  # Keeps alive what `serial` refers to.
         if owner is not None:
             self._steps_left = owner.cardinality
-        for position, iterator in enumerate(self._iterators):
-            self._track_trackable(iterator, f"iterator_{position}")
+        self._iterators, self._route = tuple(iterators), route
+
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {f"{self._route}_{i}": iterator for i, iterator in enumerate(self._iterators)}
+
+    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint only fits the route that wrote it, so restoring one switches to that."""
+        route = name.rpartition("_")[0]
+        if route != self._route and self._owner is not None and route in self._owner._routes:
+            self._feed, iterators = self._owner._open(route)
+            self._iterators, self._route = tuple(iterators), route
+            self._steps_left = -1
+        return self._trackable_children().get(name)
 
     def __del__(self) -> None:
         """A pipeline that has not ended may still be running the user's code, so it closes here."""
@@ -100,6 +117,8 @@ class DistributedIterator(
 
 
 def _as_optional(has_value: tf.Tensor, value: Any, spec: Any) -> tf.experimental.Optional:
+    none = _tf.structure.NoneTensorSpec()
+    spec = tf.nest.map_structure(lambda leaf: none if leaf is None else leaf, spec)
     tensors = _tf.structure.to_tensor_list(spec, value)
     variant = tf.cond(
         has_value,

@@ -5,15 +5,16 @@ import itertools
 import os
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from strategies.inputs import stages
+from strategies.inputs.agreement import file_keys
 from tfdist_values import _tf
 
-_READERS = ("TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset", "CSVDataset")
 # Stages whose meaning does not change when each worker runs them on its own files.
 _ROW_WISE = {
     *("Batch", "MapAndBatch", "PaddedBatch", "ParallelBatch", "Rebatch", "Unbatch"),
@@ -33,6 +34,7 @@ class Pipeline:
         self._dataset = dataset
         self.serial = next(_serials)
         self.sources_compared = False
+        self.on_step: Callable[[bool], None] = lambda has_data: None
         _by_serial[self.serial] = self
 
     @staticmethod
@@ -45,36 +47,64 @@ class Pipeline:
         if self._dataset.options().deterministic is False:
             return True
         return any(
-            getattr(stage, "_deterministic", None) == "false"
-            or any(
-                "Shuffle" in name or "Random" in name for name in (_kind(stage), *_op_types(stage))
-            )
-            for stage in _stages(self._dataset)
+            getattr(stage, "_deterministic", None) == "false" or stages.is_random(stage)
+            for stage in stages.walk(self._dataset)
         )
 
-    def source_digest(self) -> int:
-        """Stands for the rows that are held in memory or selected, in whatever order."""
-        digest = 0
-        for stage in _stages(self._dataset):
+    @functools.cached_property
+    def has_python_source(self) -> bool:
+        """Whether rows come from Python code, so that `digests` says nothing about them."""
+        found = list(stages.walk(self._dataset))
+        if any("GeneratorDataset" in stages.op_types(stage) for stage in found):
+            return True
+        only_indices = all(stages.kind(stage) == "Range" for stage in found if not stage._inputs())
+        return only_indices and any(map(stages.calls_python, found))
+
+    def digests(self) -> bytes:
+        """Returns 8 bytes for the rows in memory or selected, and 8 for the sizes of the files.
+
+        Neither depends on their order, nor on the folder that holds the files.
+        """
+        found, rows, sizes = list(stages.walk(self._dataset)), 0, 0
+        reads = any(map(stages.reads_files, found))
+        for stage in found:
             for value in tf.nest.flatten([getattr(stage, name, None) for name in _SELECTORS]):
-                if _is_constant(value):
-                    rows = value.shape[0] if value.shape.rank else 1
-                    marks = tf.fingerprint(tf.reshape(value, [rows, -1 if rows else 0]))
-                    digest += int(marks.numpy().view(np.uint64).sum())
-        return digest % (1 << 63)
+                if not stages.is_constant(value):
+                    continue
+                if reads and value.dtype == tf.string and value.shape.rank == 1:
+                    sizes += sum(zlib.crc32(b"%d" % _size(name)) for name in value.numpy())
+                    value = tf.constant(list(map(os.fsencode, file_keys(value.numpy()))), tf.string)
+                count = value.shape[0] if value.shape.rank else 1
+                marks = tf.fingerprint(tf.reshape(value, [count, -1 if count else 0]))
+                rows += int(marks.numpy().view(np.uint64).sum())
+        return (rows % (1 << 64)).to_bytes(8, "little") + sizes.to_bytes(8, "little")
+
+    def listed_files(self) -> list[bytes]:
+        """Returns the names in the pipeline's source, if that is one column of them or has one."""
+        source = stages.chain(self._dataset)[0]
+        specs = tf.nest.flatten(source.element_spec)
+        if not all(isinstance(spec, tf.TensorSpec) for spec in specs):
+            return []
+        columns = [v for v in source._tensors if v.dtype == tf.string and v.shape.rank == 1]
+        return list(columns[0].numpy()) if columns else []
 
     def file_names(self, any_stage: bool = False) -> list[bytes] | None:
         """The files that it reads, if it can be shared out by file. `any_stage` allows take etc."""
-        stage, reads = _unwrapped(self._dataset), False
-        while len(stage._inputs()) == 1 and (any_stage or _kind(stage) in _ROW_WISE):
-            if reads and _kind(stage) in ("Batch", "Filter"):
+        source, *rest = stages.chain(self._dataset)
+        reads = False
+        for stage in reversed(rest):
+            kind = stages.kind(stage)
+            if not (any_stage or kind in _ROW_WISE) or (reads and kind in ("Batch", "Filter")):
                 return None
-            reads = reads or any(name.startswith(_READERS) for name in _op_types(stage))
-            stage = _unwrapped(stage._inputs()[0])
-        if reads and _kind(stage) == "TensorSlice" and _is_constant(stage._tensors[0]):
+            reads = reads or stages.reads_files(stage)
+        if (
+            reads
+            and stages.kind(source) == "TensorSlice"
+            and stages.is_constant(source._tensors[0])
+        ):
             return [
                 os.path.basename(name) if isinstance(name, bytes) else repr(name).encode()
-                for name in stage._tensors[0].numpy()
+                for name in source._tensors[0].numpy()
             ]
         return None
 
@@ -89,31 +119,8 @@ def sharded(dataset: tf.data.Dataset, policy: Any, workers: int, index: int) -> 
     return _tf.data_distribute._AutoShardDataset(dataset.with_options(options), workers, index)
 
 
-def _is_constant(value: Any) -> bool:
-    return isinstance(value, _tf.ops.EagerTensor) and value.dtype.is_numpy_compatible
-
-
-def _unwrapped(stage: Any) -> Any:
-    while (inner := vars(stage).get("_impl", vars(stage).get("_dataset"))) is not None:
-        stage = inner
-    return stage
-
-
-def _kind(stage: Any) -> str:
-    return type(stage).__name__.strip("_").removesuffix("V2").removesuffix("Dataset")
-
-
-def _stages(dataset: Any) -> Iterator[Any]:
-    stage = _unwrapped(dataset)
-    yield stage
-    for source in stage._inputs():
-        yield from _stages(source)
-
-
-def _op_types(stage: Any) -> set[str]:
-    types = set()
-    for wrapper in stage._functions():
-        graph = wrapper.function.graph.as_graph_def()
-        types |= {node.op for node in graph.node}
-        types |= {node.op for function in graph.library.function for node in function.node_def}
-    return types
+def _size(path: bytes) -> int:
+    try:
+        return tf.io.gfile.stat(path).length
+    except tf.errors.OpError:
+        return -1
