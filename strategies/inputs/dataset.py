@@ -45,7 +45,8 @@ class DistributedDataset(tf.distribute.DistributedDataset):
             graph = tf.compat.v1.get_default_graph()
             graph._tfdist_inputs = [*getattr(graph, "_tfdist_inputs", ()), self]
         serial = tf.constant(self._pipeline.serial, tf.int64)
-        route = self._shards.next_route()
+        with tf.init_scope():
+            route = self._shards.choose()
         return DistributedIterator(*self._open(route), serial, self, route)
 
     def _open(self, route: str) -> tuple[Feed, list[Any]]:

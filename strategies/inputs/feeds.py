@@ -94,7 +94,7 @@ class Feed(abc.ABC):
         """Returns whether there is a step, and each local replica's leaves for it."""
 
     def _on_host(
-        self, function: Any, header: list[tf.Tensor], values: Any
+        self, function: Any, header: list[tf.Tensor], values: Any, specs: Any
     ) -> tuple[tf.Tensor, Any]:
         """Calls `function(*header, arrays)`, which returns whether to go on, and new arrays."""
         pieces = tf.nest.flatten(values, expand_composites=True)
@@ -108,7 +108,9 @@ class Feed(abc.ABC):
         if not tf.executing_eagerly():
             going_on.set_shape([])
             results = [tf.ensure_shape(r, p.shape) for r, p in zip(results, pieces, strict=True)]
-        return going_on, tf.nest.pack_sequence_as(values, results, expand_composites=True)
+        # An eager sparse value would insist on its own shape, where the result is another's batch.
+        structure = specs if tf.executing_eagerly() else values
+        return going_on, tf.nest.pack_sequence_as(structure, results, expand_composites=True)
 
 
 class GlobalBatches(Feed):
@@ -147,7 +149,9 @@ class GlobalBatches(Feed):
         self, is_data: tf.Tensor, mark: tf.Tensor, serial: tf.Tensor, leaves: Any
     ) -> tuple[tf.Tensor, Any]:
         if self.workers.size > 1:
-            is_data, leaves = self._on_host(self._agree, [is_data, mark, serial], leaves)
+            is_data, leaves = self._on_host(
+                self._agree, [is_data, mark, serial], leaves, self._specs
+            )
         return is_data, self._cut(leaves)
 
     def _cut(self, leaves: Any) -> list[list[Any]]:
@@ -228,7 +232,9 @@ class ReplicaBatches(Feed):
         have_data, marks, shares = zip(*taken, strict=True)
         if self._collectives.num_replicas == 1:
             return have_data[0], shares
-        return self._on_host(self._agree, [tf.stack(have_data), marks[0], serial], shares)
+        return self._on_host(
+            self._agree, [tf.stack(have_data), marks[0], serial], shares, self._share_specs()
+        )
 
     def _agree(
         self, have_data: np.ndarray, mark: np.ndarray, serial: np.ndarray, arrays: list[np.ndarray]
@@ -236,12 +242,14 @@ class ReplicaBatches(Feed):
         width = len(arrays) // len(have_data)
         first = int(have_data.argmax()) * width
         shapes = [np.array(array.shape, np.int64) for array in arrays[first : first + width]]
-        states = [[np.array([have_data.any(), have_data.all(), mark], np.int64), *shapes]]
+        head = [have_data.any(), have_data.all(), mark, self.workers.flags.own]
+        states = [[np.array(head, np.int64), *shapes]]
         if self.workers.size > 1:
             rows = self.workers.gather_bytes(self._name, encoding.encode(states[0]).tobytes())
             dtypes = [np.dtype(np.int64)] * (width + 1)
             states = [encoding.decode(np.frombuffer(row, np.uint8), dtypes) for row in rows]
-        some, every, marks = np.transpose([state[0] for state in states])
+        some, every, marks, flags = np.transpose([state[0] for state in states])
+        self.workers.flags.by_worker = flags.tolist()
         self._check(marks, serial, bool(some.any()))
         if every.all() or not some.any():
             return bool(some.any()), arrays

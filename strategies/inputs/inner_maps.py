@@ -3,13 +3,11 @@
 The two give the same elements, but only in the second can `f` be left to each record's worker.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from strategies.inputs import stages
-from tfdist_values import _tf
+from strategies.inputs import graphs, stages
 
 _MAP_OPS = ("MapDataset", "ParallelMapDatasetV2")
 _STATE = "_tfdist_hoisted"
@@ -42,19 +40,13 @@ def _split(stage: Any) -> list[Any]:
     names, spec = stage._input_dataset, stage.element_spec
 
     def read(*element: Any) -> tf.data.Dataset:
-        given = stages.element_of(names.element_spec, element)
-        inputs = [
-            *_tf.structure.to_tensor_list(names.element_spec, given),
-            *graph.external_captures,
-        ]
-        return tf.data.experimental.from_variant(_imported(source, inputs), records)
+        variant = graphs.copy_up_to(source, graphs.inputs_of(stage, element))
+        return tf.data.experimental.from_variant(variant, records)
 
     def parse(*tensors: tf.Tensor) -> Any:
         for function, arguments in maps:
             tensors = function.call_flat(*tensors, *map(tf.convert_to_tensor, arguments))
-        flat = _tf.structure.get_flat_tensor_specs(spec)
-        sized = [tf.ensure_shape(v, each.shape) for v, each in zip(tensors, flat, strict=True)]
-        return _tf.structure.from_compatible_tensor_list(spec, sized)
+        return graphs.restored(spec, tensors)
 
     if stages.kind(stage) == "FlatMap":
         reader = names.flat_map(read)
@@ -72,30 +64,3 @@ def _arguments(op: tf.Operation) -> list[Any] | None:
     captured = op.inputs[1 : 1 + len(op.get_attr("Targuments"))]
     values = [outside.get(tensor.ref(), tf.get_static_value(tensor)) for tensor in captured]
     return None if any(value is None for value in values) else values
-
-
-def _imported(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Repeats, in the current graph, the part of a function that leads to `op`."""
-    graph = op.graph
-    needed, waiting = {}, [op]
-    while waiting:
-        if (each := waiting.pop()).name not in needed:
-            needed[each.name] = each
-            waiting += [*(tensor.op for tensor in each.inputs), *each.control_inputs]
-    definition = graph.as_graph_def()
-    part = tf.compat.v1.GraphDef(node=[n for n in definition.node if n.name in needed])
-    part.versions.CopyFrom(definition.versions)
-    functions = {function.signature.name: function for function in definition.library.function}
-    nodes = list(part.node)
-    while nodes:
-        for value in nodes.pop().attr.values():
-            for called in (value.func, *value.list.func):
-                if function := functions.pop(called.name, None):
-                    part.library.function.append(function)
-                    nodes += function.node_def
-    given = {
-        inner.name: tf.identity(outer)
-        for inner, outer in zip(graph.inputs, inputs, strict=True)
-        if inner.op.name in needed
-    }
-    return tf.graph_util.import_graph_def(part, given, [op.outputs[0].name])[0]

@@ -82,6 +82,8 @@ class Pipeline:
     def listed_files(self) -> list[bytes]:
         """Returns the names in the pipeline's source, if that is one column of them or has one."""
         source = stages.chain(self._dataset)[0]
+        if stages.kind(source) == "Csv":
+            return list(tf.reshape(source._filenames, [-1]).numpy())
         specs = tf.nest.flatten(source.element_spec)
         if not all(isinstance(spec, tf.TensorSpec) for spec in specs):
             return []

@@ -10,6 +10,7 @@ import tensorflow as tf
 from strategies.inputs import stages
 from strategies.inputs.agreement import is_seeded
 from strategies.inputs.inner_maps import hoisted
+from tfdist_values import _tf
 
 _DIVISIBLE = stages.MAPS | stages.BATCHES | stages.POSITIONAL | {"Cache"}
 
@@ -66,12 +67,13 @@ def make_plan(dataset: tf.data.Dataset) -> Plan | None:
         IndivisibleError: It does, but the workers cannot be made to see them in one order.
     """
     chain = stages.chain(dataset)
-    source = chain[0]
-    if stages.kind(source) != "TensorSlice" or not all(map(stages.is_constant, source._tensors)):
+    made_eagerly = isinstance(dataset._variant_tensor, _tf.ops.EagerTensor)
+    if not made_eagerly or stages.kind(chain[0]) not in ("TensorSlice", "Csv"):
         return None
     if not any(map(stages.reads_files, chain)):
         return None
-    chain = [part for stage in chain for part in hoisted(stage)]
+    with tf.init_scope():
+        chain = [part for stage in chain for part in hoisted(stage)]
     kinds = list(map(stages.kind, chain))
     end = 1 + max(i for i, kind in enumerate(kinds) if kind not in _DIVISIBLE)
     if not any(map(stages.reads_files, chain[:end])):
@@ -109,7 +111,9 @@ def _divide(common: Sequence[Any], rest: Sequence[Any]) -> Plan:
         raise IndivisibleError("its records are not dense tensors")
     if not all(s.shape.is_fully_defined() for s in tf.nest.flatten(common[-1].element_spec)):
         raise IndivisibleError("its records have no fixed shape before they are parsed")
-    plain = len(batches) == 1 and stages.kind(batch) != "PaddedBatch"
+    # The widths of a padded or sparse batch depend on all of its rows.
+    sparse = any(isinstance(s, tf.SparseTensorSpec) for s in tf.nest.flatten(batch.element_spec))
+    plain = len(batches) == 1 and stages.kind(batch) != "PaddedBatch" and not sparse
     if "Cache" not in kinds[: batches[-1]]:
         return Plan(common, rest, (), Division.SHARES if plain and not after else Division.BATCHES)
     dense = all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(batch.element_spec))

@@ -58,7 +58,9 @@ class JoinedBatches(GlobalBatches):
 
     def read(self, iterators: Sequence[Any], serial: tf.Tensor) -> tuple[tf.Tensor, Any]:
         is_data, mark, (owners, leaves) = iterators[0].get_next()
-        is_data, leaves = self._on_host(self._join, [is_data, mark, serial, owners], leaves)
+        is_data, leaves = self._on_host(
+            self._join, [is_data, mark, serial, owners], leaves, self._parsed.specs
+        )
         if owners.shape.rank:  # The parts of a batch have left its size open.
             with tf.device(self.workers.host):
                 leaves = tf.cond(is_data, lambda: self._finished(leaves), self._fillers)

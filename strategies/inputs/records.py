@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from strategies.cross_device.collectives import Collectives
+from strategies.inputs import graphs, stages
 from strategies.inputs import layout as batches
-from strategies.inputs import stages
 from strategies.inputs.agreement import Agreement, agree
 from strategies.inputs.layout import Layout
 from strategies.inputs.pipeline import Pipeline
@@ -59,21 +59,27 @@ class Records:
     def __init__(self, plan: Plan, pipeline: Pipeline, collectives: Collectives) -> None:
         self._plan, self._pipeline, self._collectives = plan, pipeline, collectives
         self._workers = collectives.workers
-        self._chain = [*plan.common, *plan.divided]
+        with tf.init_scope():
+            divided = [graphs.reseeded(stage, self._workers.index) for stage in plan.divided]
+        self._chain = [*plan.common, *divided]
         self._agreement: Agreement | None = None
         self._built: tuple[_Stream, tf.data.Dataset] | None = None
         self.layout = Layout(plan.parsed_spec)
         kinds = list(map(stages.kind, self._chain))
         self._stops_early = "Take" in kinds
-        self._exposed = [
-            _copy_of(stage)
+        # For each shuffle, the first later stage that decides how often it is run.
+        self._runner = {
+            position: next((kind for kind in kinds[position:] if kind in ("Repeat", "Cache")), "")
             for position, stage in enumerate(self._chain)
-            if stages.reshuffles(stage) and {"Repeat", "Cache"} & {*kinds[position:]}
+            if stages.reshuffles(stage)
+        }
+        self._repeated = [
+            _copy_of(self._chain[i]) for i, k in self._runner.items() if k == "Repeat"
         ]
         pipeline.on_step = self._note_step
 
     def _note_step(self, has_data: bool) -> None:
-        for shuffle in self._exposed:
+        for shuffle in self._repeated:
             shuffle.read_ahead = has_data or self._stops_early
 
     def dataset(self) -> tf.data.Dataset:
@@ -96,7 +102,8 @@ class Records:
             # Only these two kinds are copied differently in the common part.
             deferred = not common and stages.kind(stage) in stages.MAPS | stages.BATCHES
             settings = agreement.file_order, agreement.cycle_length, position in agreement.filled
-            key = (stream, deferred, self._workers.index, self._workers.size, settings)
+            cached = self._runner.get(position) == "Cache"
+            key = (stream, deferred, cached, self._workers.index, self._workers.size, settings)
             if copy.key != key or copy.read_ahead:
                 if stream is None:
                     copy.stream = _Stream(_reordered(stage, agreement.file_order))
@@ -126,6 +133,9 @@ class Records:
                 stream = self._packed(stream, stage.element_spec)
             if path := stages.cache_file(stage):
                 changes["filename"] = own_cache(path, self._workers.index, self._workers.size)
+        elif self._runner.get(position) == "Cache":
+            # A pass that is left near its end may have completed the cache on only some workers.
+            changes = _first_order(_copy_of(stage).seeds)
         elif kind == "Shuffle":
             copy = _copy_of(stage)
             # A new copy starts from its first order, which must not be the last copy's again.
@@ -215,9 +225,21 @@ def own_cache(path: str, index: int, workers: int) -> str:
     return f"{path}.worker-{index}-of-{workers}"
 
 
+def _first_order(seeds: Sequence[int]) -> dict[str, Any]:
+    """Returns the settings with which a shuffle takes its first order at every pass."""
+    numbers = tf.raw_ops.RandomDataset(
+        seed=seeds[0], seed2=seeds[1], output_types=[tf.int64], output_shapes=[[]]
+    )
+    drawn = tf.data.experimental.from_variant(numbers, tf.TensorSpec([], tf.int64))
+    seed, seed2 = drawn.take(2).batch(2).get_single_element()
+    return {"seed": seed, "seed2": seed2, "reshuffle_each_iteration": False}
+
+
 def _reordered(source: Any, order: Sequence[int]) -> tf.data.Dataset:
     if not order:
         return source
+    if stages.kind(source) == "Csv":
+        return stages.csv_reader(source, tf.gather(source._filenames, order))
     columns = [tf.gather(tensor, order) for tensor in source._tensors]
     return tf.data.Dataset.from_tensor_slices(
         tf.nest.pack_sequence_as(source.element_spec, columns)
@@ -255,11 +277,9 @@ def _or_else(dataset: tf.data.Dataset, default: Any) -> tf.data.Dataset:
 
 
 def _unpack(spec: Any, strings: tf.Tensor) -> Any:
-    tensors = [
-        tf.ensure_shape(tf.io.parse_tensor(strings[position], flat.dtype), flat.shape)
-        for position, flat in enumerate(_tf.structure.get_flat_tensor_specs(spec))
-    ]
-    return _tf.structure.from_compatible_tensor_list(spec, tensors)
+    flat = _tf.structure.get_flat_tensor_specs(spec)
+    tensors = [tf.io.parse_tensor(strings[i], each.dtype) for i, each in enumerate(flat)]
+    return graphs.restored(spec, tensors)
 
 
 def _fingerprint(value: Any) -> tf.Tensor:

@@ -42,14 +42,6 @@ class Shards:
     steps: int
     routes: dict[str, Callable[[], Route]]
     choose: Callable[[], str] = lambda: PLAIN
-    _last: str | None = None
-
-    def next_route(self) -> str:
-        # One worker may trace a function again when the others do not.
-        if self._last is None or tf.executing_eagerly():
-            with tf.init_scope():
-                self._last = self.choose()
-        return self._last
 
 
 def share_out(
@@ -116,26 +108,21 @@ def _warn_undivided(reason: str) -> None:
 
 
 def _everything(dataset: tf.data.Dataset, collectives: Collectives, options: Any) -> Shards:
-    """Every worker runs the whole pipeline, unless they would all write one cache."""
+    """Every worker runs the whole pipeline, but only the chief while that would write files."""
     workers, layout = collectives.workers, Layout(dataset.element_spec)
     feed = GlobalBatches(collectives, layout)
     route = prepared(feed, [layout.flatten(dataset)], None if workers.size > 1 else 0, options)
     shards = Shards(feed, cardinality(dataset), {PLAIN: lambda: route})
-    found = list(stages.walk(dataset)) if workers.size > 1 else []
+    found = list(stages.walk(dataset)) if workers.index > 0 else []
     caches = list(filter(None, map(stages.cache_file, found)))
-    snapshots = [str(stage._path) for stage in found if stages.kind(stage) == "Snapshot"]
-
-    def choose() -> str:
-        to_write = [path for path in caches if not stages.is_filled(path)] + snapshots
-        everyone = agreement.gather(workers, "a cached dataset", [to_write, caches + snapshots])
-        named = [path for _, paths in everyone for path in set(paths)]
-        contested = any(named.count(path) > 1 for paths, _ in everyone for path in paths)
-        return _IDLE if contested and workers.index > 0 else PLAIN
-
-    if caches or snapshots:
+    has_snapshot = "Snapshot" in map(stages.kind, found)
+    if caches or has_snapshot:
         fillers = feeds.padded(None, feeds.IDLE, layout.specs, 1)
         idle = _retyped(fillers, route[1][0].element_spec)  # A filler's own shapes are narrower.
-        shards.routes[_IDLE], shards.choose = lambda: (feed, [idle]), choose
+        shards.routes[_IDLE] = lambda: (feed, [idle])
+        shards.choose = lambda: (
+            PLAIN if all(map(stages.is_filled, caches)) and not has_snapshot else _IDLE
+        )
     return shards
 
 

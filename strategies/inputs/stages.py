@@ -17,6 +17,11 @@ POSITIONAL = frozenset(
 REPEATABLE = MAPS | BATCHES | INTERLEAVES | POSITIONAL | {"Cache", "Filter", "FlatMap", "Unbatch"}
 
 _READERS = ("TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset", "CSVDataset")
+_SHUFFLE_SETTINGS = ("buffer_size", "seed", "seed2", "reshuffle_each_iteration")
+_CSV_SETTINGS = (
+    *("record_defaults", "compression_type", "buffer_size", "header", "field_delim"),
+    *("use_quote_delim", "na_value", "select_cols", "exclude_cols"),
+)
 
 
 def unwrapped(stage: Any) -> Any:
@@ -59,7 +64,7 @@ def op_types(stage: Any) -> set[str]:
 
 def reads_files(stage: Any) -> bool:
     """Whether a stage turns file names into records."""
-    return any(name.startswith(_READERS) for name in op_types(stage))
+    return kind(stage) == "Csv" or any(name.startswith(_READERS) for name in op_types(stage))
 
 
 def is_random(stage: Any) -> bool:
@@ -108,7 +113,7 @@ def repeat_on(dataset: tf.data.Dataset, stage: Any, **changes: Any) -> tf.data.D
     Args:
         dataset: The new input.
         stage: The stage to copy.
-        **changes: Other values for `filename`, `cycle_length`, or `seed` and `seed2`.
+        **changes: Other values for `filename`, `cycle_length`, or a shuffle's settings.
     """
 
     def setting(name: str) -> Any:
@@ -158,7 +163,7 @@ def repeat_on(dataset: tf.data.Dataset, stage: Any, **changes: Any) -> tf.data.D
         "Prefetch": lambda: dataset.prefetch(stage._buffer_size),
         "Repeat": lambda: dataset.repeat(stage._count),
         "Shard": lambda: dataset.shard(stage._num_shards, stage._index),
-        "Shuffle": lambda: _shuffle(dataset, stage, setting("seed"), setting("seed2")),
+        "Shuffle": lambda: _shuffle(dataset, *map(setting, _SHUFFLE_SETTINGS)),
         "Skip": lambda: dataset.skip(stage._count),
         "Take": lambda: dataset.take(stage._count),
         "Unbatch": lambda: dataset.unbatch(),
@@ -166,18 +171,30 @@ def repeat_on(dataset: tf.data.Dataset, stage: Any, **changes: Any) -> tf.data.D
     return copies[kind(stage)]()
 
 
-def _shuffle(dataset: tf.data.Dataset, stage: Any, seed: Any, seed2: Any) -> tf.data.Dataset:
+def _shuffle(
+    dataset: tf.data.Dataset, buffer_size: Any, seed: Any, seed2: Any, reshuffle: bool | None
+) -> tf.data.Dataset:
     # `Dataset.shuffle` would mix in this process's global seed.
     variant = tf.raw_ops.ShuffleDatasetV3(
         input_dataset=dataset._variant_tensor,
-        buffer_size=stage._buffer_size,
+        buffer_size=buffer_size,
         seed=seed,
         seed2=seed2,
         seed_generator=tf.raw_ops.DummySeedGenerator(),
-        reshuffle_each_iteration=reshuffles(stage),
+        reshuffle_each_iteration=reshuffle is not False,
         **dataset._flat_structure,
     )
     return tf.data.experimental.from_variant(variant, dataset.element_spec)
+
+
+def csv_reader(stage: Any, filenames: tf.Tensor) -> tf.data.Dataset:
+    """Returns a `CsvDataset` like `stage` over other files."""
+    variant = tf.raw_ops.CSVDatasetV2(
+        filenames=filenames,
+        output_shapes=stage._flat_shapes,
+        **{name: getattr(stage, f"_{name}") for name in _CSV_SETTINGS},
+    )
+    return tf.data.experimental.from_variant(variant, stage.element_spec)
 
 
 def reshuffles(stage: Any) -> bool:

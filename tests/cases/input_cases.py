@@ -41,7 +41,7 @@ def numbers(lines):
     return lines.map(lambda line: tf.strings.to_number(line, tf.int64))
 
 
-def case_files_are_read_by_one_worker_each(strategy):
+def case_records_are_mapped_by_one_worker_each(strategy):
     paths, read = text_files(strategy, [7, 1, 12, 5]), []
 
     def noted(line):

@@ -87,6 +87,8 @@ def case_batches_are_those_of_one_device(strategy):
             listed(seed=5).interleave(lambda p: numbers(Lines(p).skip(1)).map(look_up), 2).batch(4)
         ),
         lambda: listed(seed=6).flat_map(lambda p: Lines(p).map(lambda line: p + line)).batch(4),
+        lambda: numbers(listed(seed=7).interleave(Lines, 2)).cache().batch(4),
+        lambda: tf.data.experimental.CsvDataset(paths, [tf.int64]).map(tf.square).batch(4),
         lambda: numbers(Lines(paths)).map(lambda n: tf.range(n % 7)).padded_batch(4),
         lambda: numbers(Lines(paths)).filter(lambda n: n % 3 > 0).map(tf.square).batch(4),
         lambda: (
@@ -140,11 +142,24 @@ def case_unlike_seeds_and_abandoned_iterators(strategy):
     assert len({tuple(order) for order in np.reshape(orders, (6, 12))}) == 6
 
 
+def case_seeded_maps_give_each_row_its_own_noise(strategy):
+    lines, scale = Lines(text_files(strategy, [9, 3])), tf.Variable(2.0)
+
+    def noise(line):
+        draw = lambda: tf.random.uniform([], seed=1)  # noqa: E731
+        return scale * tf.cond(tf.strings.length(line) > 0, draw, lambda: 0.0)
+
+    for dataset in (lines.map(noise).batch(6), lines.map(noise, AUTOTUNE).batch(2).cache()):
+        assert len(set(rows(strategy, dataset))) == 12
+
+
 def case_files_in_another_order_under_another_root(strategy):
     days = range(4)
     paths = [written(own(strategy, f"day={d}/data.txt"), range(5 * d, 5 * d + 5)) for d in days]
     dataset = numbers(Lines(paths[::-1] if strategy.worker_index else paths)).batch(4)
+    table = tf.data.experimental.CsvDataset(paths[::-1] if strategy.worker_index else paths, [0])
     with warnings() as seen:
+        assert steps(strategy, table.map(lambda n: n).batch(20)) == [list(range(20))]
         assert steps(strategy, dataset) == np.arange(20).reshape(5, 4).tolist()
         shuffled = with_policy(dataset.shuffle(5), Policy.DATA)
         assert rows(strategy, shuffled) == list(range(20))
@@ -182,6 +197,9 @@ def case_caches_in_files(strategy):
         lambda path: (
             Dataset.zip(Dataset.range(14).cache(path), Lines(paths)).batch(4).map(lambda n, _: n)
         ),
+        lambda path: (
+            Dataset.range(14).cache(path) if strategy.is_chief else Dataset.range(14)
+        ).batch(4),
         lambda path: numbers(Lines(paths).cache(path)).batch(4),
         lambda path: numbers(Lines(paths)).cache(path).batch(4),
         lambda path: numbers(Lines(paths)).batch(4).cache(path),
@@ -216,6 +234,15 @@ def case_ragged_records_in_a_function(strategy):
             assert total(each) == (10 if isinstance(dataset.element_spec, dict) else 6)
 
 
+def case_sparse_batches_keep_their_width(strategy):
+    lines = numbers(Lines(text_files(strategy, [7, 3])))
+    dataset = lines.map(lambda n: tf.sparse.from_dense(tf.range(n))).batch(4)
+    batches = strategy.experimental_distribute_dataset(dataset)
+    for batch, expected in zip(batches, dataset, strict=True):
+        joined = strategy.gather(batch, 0)
+        np.testing.assert_array_equal(tf.sparse.to_dense(joined), tf.sparse.to_dense(expected))
+
+
 def case_iterator_checkpoints(strategy):
     lines = Lines(text_files(strategy, [17, 3]))
     for make in (lambda: numbers(lines).shuffle(9).batch(4), lambda: numbers(lines.batch(4))):
@@ -243,6 +270,13 @@ def case_iterator_checkpoints_from_sharing_by_file(strategy):
             patch.chdir(shared(""))  # The checkpoints name the files without a folder.
             tf.train.Checkpoint(position=iterator).read(path).assert_consumed()
             assert rows(strategy, iterator) == rest
+
+
+def case_map_of_pipelines_for_each_worker(strategy):
+    dataset = strategy.distribute_datasets_from_function(
+        lambda c: Dataset.range(7).shard(c.num_input_pipelines, c.input_pipeline_id).batch(2)
+    )
+    assert rows(strategy, dataset.map(tf.square).prefetch(1)) == [n * n for n in range(7)]
 
 
 def case_keras_on_unequal_files(strategy):
