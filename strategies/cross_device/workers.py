@@ -26,7 +26,7 @@ _cached_plan = functools.lru_cache(maxsize=256)(Plan)
 
 @dataclasses.dataclass
 class Flags:
-    """One int64 from each worker, which travels with the agreement on each global batch."""
+    """One int64 from each worker, which travels with the agreement on each step's input."""
 
     own: int = 0
     by_worker: Sequence[int] = ()

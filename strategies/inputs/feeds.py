@@ -25,7 +25,7 @@ OWN_DATA = (
     "Give every worker the same data. If each is meant to have its own, set the dataset's "
     "auto_shard_policy to OFF, or use strategy.distribute_datasets_from_function."
 )
-# The mark of a worker that leaves all reading to the chief.
+# The mark of a worker that leaves the reading of a batch to the chief.
 IDLE = -1
 
 
@@ -158,7 +158,7 @@ class GlobalBatches(Feed):
         count = self._collectives.num_replicas
         return [[batches.share(v, r, count) for v in leaves] for r in self._replicas()]
 
-    def _states(self, is_data: np.ndarray, mark: np.ndarray) -> np.ndarray:
+    def _states(self, is_data: np.ndarray, mark: np.ndarray | int) -> np.ndarray:
         """Returns (is data, mark) for each worker, and passes their flags round."""
         with self.workers.exchange(self._name) as wire:
             mine = np.array([is_data, mark, self.workers.flags.own], np.int64)
@@ -169,10 +169,15 @@ class GlobalBatches(Feed):
     def _agree(
         self, is_data: np.ndarray, mark: np.ndarray, serial: np.ndarray, arrays: list[np.ndarray]
     ) -> tuple[bool, list[np.ndarray]]:
-        states = self._states(is_data, mark)
+        pipeline = Pipeline.find(int(serial))
+        # Batches from one cache are alike even if the workers' own data is not.
+        unchecked = self.workers.index > 0 and pipeline.has_file_cache
+        states = self._states(
+            is_data, IDLE if unchecked and not pipeline.sources_compared else mark
+        )
         if (states == states[0]).all():
             return bool(is_data), arrays
-        self._check_same_data(Pipeline.find(int(serial)), states[:, 0], IDLE in states[:, 1])
+        self._check_same_data(pipeline, states[:, 0], IDLE in states[:, 1])
         return bool(states[0, 0]), self.workers.broadcast_arrays("the chief's batch", arrays)
 
     def _check_same_data(self, pipeline: Pipeline, have_data: np.ndarray, idle: bool) -> None:

@@ -34,12 +34,14 @@ class Pipeline:
         self._dataset = dataset
         self.serial = next(_serials)
         self.sources_compared = False
+        self.has_file_cache = any(map(stages.cache_file, stages.walk(dataset)))
         self.on_step: Callable[[bool], None] = lambda has_data: None
         _by_serial[self.serial] = self
 
     @staticmethod
     def find(serial: int) -> "Pipeline":
-        return _by_serial[serial]
+        """An iterator that a function has returned may outlive its dataset, and gets a blank."""
+        return _by_serial.get(serial) or _blank()
 
     @functools.cached_property
     def is_random(self) -> bool:
@@ -109,6 +111,11 @@ class Pipeline:
                 for name in source._tensors[0].numpy()
             ]
         return None
+
+
+@functools.cache
+def _blank() -> Pipeline:
+    return Pipeline(tf.data.Dataset.range(0))
 
 
 def names_digest(names: list[bytes]) -> int:

@@ -183,6 +183,7 @@ def case_different_data_is_reported(strategy):
     for dataset, text in (
         (generated.shuffle(8).batch(4), "batches differ"),
         (generated.cache(shared("generated")).batch(4), "Only the chief"),
+        (generated.cache(shared("generated")).batch(2), "Only the chief"),
         (with_policy(numbers(lines).shuffle(9).batch(4), Policy.DATA), "files differ"),
     ):
         with warnings() as seen:
