@@ -13,7 +13,7 @@ import jobs
 COMPARED = jobs.names(
     "keras_cases", "loop_cases", "workload_cases", "batch_cases", "view_cases", "random_cases"
 )
-SELF_CHECKING = jobs.names("strategy_cases", "input_cases")
+SELF_CHECKING = jobs.names("strategy_cases", "input_cases", "record_cases")
 EVERYTHING = COMPARED + SELF_CHECKING
 # The transports differ only below the collectives, so the second one needs few Keras cases.
 TRANSPORT = [

@@ -26,7 +26,7 @@ _cached_plan = functools.lru_cache(maxsize=256)(Plan)
 
 @dataclasses.dataclass
 class Flags:
-    """One int64 from each worker, which travels with the agreement on each global batch."""
+    """One int64 from each worker, which travels with the agreement on each step's input."""
 
     own: int = 0
     by_worker: Sequence[int] = ()
@@ -182,7 +182,7 @@ class Workers:
         """Surrounds work that holds collectives, so that an error in it reaches the peers."""
         if self.link is None:
             return contextlib.nullcontext()
-        return order_of(self.link, self.host).guarding()
+        return order_of(self.link, self.host).reporting()
 
 
 def _static_specs(tensors: Sequence[tf.Tensor], rules: Sequence[Rule]) -> list[Spec] | None:
