@@ -4,6 +4,8 @@ import tensorflow as tf
 
 try:
     from tensorflow.core.function.polymorphism import function_type
+    from tensorflow.python import pywrap_tfe
+    from tensorflow.python.autograph.core import ag_ctx
     from tensorflow.python.autograph.core import config as autograph_config
     from tensorflow.python.autograph.impl import api as autograph_api
     from tensorflow.python.autograph.operators import control_flow as autograph_control_flow
@@ -21,8 +23,10 @@ try:
     from tensorflow.python.framework import (
         auto_control_deps,
         composite_tensor,
-        op_callbacks,
+        constant_op,
         ops,
+        random_seed,
+        tensor_util,
         type_spec_registry,
     )
     from tensorflow.python.ops import (
@@ -35,6 +39,7 @@ try:
     from tensorflow.python.saved_model import save_context
     from tensorflow.python.trackable import base as trackable
     from tensorflow.python.training.saving import saveable_object_util
+    from tensorflow.python.util import tf_stack
 except ImportError as error:
     raise ImportError(
         f"TensorFlow {tf.__version__} lacks a module that tfdist-values needs ({error}). Install "

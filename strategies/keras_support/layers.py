@@ -50,7 +50,8 @@ def next_seed(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
         return original(self, *args, **kwargs)
     view = replica.view
     whole = view is not None and view.region is None
-    if whole and view.joins_others and not isinstance(self.state.value, DistributedVariable):
+    is_plain = not isinstance(self.state.value, DistributedVariable)
+    if view is not None and whole and view.joins_others and is_plain:
         # Made outside the scope, it may differ between workers, and their replicas share it.
         own = tf.zeros_like(self.state) if replica.index else original(self, *args, **kwargs)
         return replica.reduce("FIRST", [own], "the seed")[0]

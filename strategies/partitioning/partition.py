@@ -14,7 +14,7 @@ import tensorflow as tf
 from strategies.cross_device import parcel
 from strategies.inputs import layout
 from strategies.replicas.context import ReplicaContext
-from strategies.replicas.gradients import is_differentiable
+from strategies.replicas.gradients import is_recorded
 from tfdist_values import _tf
 
 # A Python int where the trace knows it, and else an int32 scalar.
@@ -42,30 +42,24 @@ def zero_unless(condition: Any, value: tf.Tensor) -> tf.Tensor:
     return value if condition is True else tf.where(condition, value, tf.zeros((), value.dtype))
 
 
-def is_recorded(value: Any) -> bool:
-    return is_differentiable(value) and _tf.record.should_record_backprop([value])
-
-
-def _linked(source: tf.Tensor, value: tf.Tensor, backward: Callable[[Any], Any]) -> tf.Tensor:
+def _linked(
+    replica: ReplicaContext, source: tf.Tensor, value: tf.Tensor, backward: Callable[[Any], Any]
+) -> tf.Tensor:
     """Returns `value`, whose gradient the active tapes send to `source` through `backward`."""
-    with _tf.record.stop_recording():
-        result = tf.identity(value)
-    _tf.record.record_operation(
-        "tfdist_link", [result], [source], lambda grad: [backward(tf.convert_to_tensor(grad))]
-    )
-    return result
+    if not is_recorded(source):
+        return value
+    order = replica.backward_order
+    return order.link([source], [value], lambda grad: [backward(tf.convert_to_tensor(grad))])[0]
 
 
-def replaced(tensor: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+def replaced(replica: ReplicaContext, tensor: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     """Returns `value`, with the gradient of `tensor`."""
-    return _linked(tensor, value, lambda grad: grad) if is_recorded(tensor) else value
+    return _linked(replica, tensor, value, lambda grad: grad)
 
 
 def total(replica: ReplicaContext, share: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
     """Returns `known`, the sum of the replicas' `share`, with the gradient of that sum."""
-    if not is_recorded(share):
-        return known
-    return _linked(share, known, lambda grad: varying(replica, grad) * replica.count)
+    return _linked(replica, share, known, lambda grad: varying(replica, grad) * replica.count)
 
 
 def varying(replica: ReplicaContext, whole: tf.Tensor) -> tf.Tensor:
@@ -77,7 +71,7 @@ def varying(replica: ReplicaContext, whole: tf.Tensor) -> tf.Tensor:
     def mean(grad: tf.Tensor) -> tf.Tensor:
         return total(replica, grad, *replica.reduce("SUM", [grad], name)) / replica.count
 
-    return _linked(whole, whole, mean)
+    return _linked(replica, whole, whole, mean)
 
 
 @dataclasses.dataclass(eq=False)
@@ -155,14 +149,12 @@ class Partition:
 
     def gather(self, local: tf.Tensor, axis: int, known: tf.Tensor) -> tf.Tensor:
         """Returns `known`, the result of `exchange`, with its gradient."""
-        if not is_recorded(local):
-            return known
 
         def own_rows(grad: tf.Tensor) -> tf.Tensor:
             own = self.own(varying(self.replica, grad), axis)
             return zero_unless(self.has_rows, own * self.replica.count)
 
-        return _linked(local, known, own_rows)
+        return _linked(self.replica, local, known, own_rows)
 
     def gather_any(self, local: Any, axis: int = 0) -> Any:
         """Gathers a dense, ragged or sparse value of any length. Uneven widths are padded."""

@@ -1,7 +1,6 @@
 """The functions of TensorFlow that must know about the global view. Elsewhere they are inert."""
 
 import functools
-import sys
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -21,16 +20,14 @@ _MAX_SEED = 2**31 - 1
 
 @functools.cache
 def install() -> None:
-    constant_op = sys.modules[tf.constant.__module__]
-    random_seed = sys.modules["tensorflow.python.framework.random_seed"]
     for owner, name, parameters, wrapper in (
         (tf.GradientTape, "gradient", "self target sources output_gradients", tape.gradient),
         (tf.GradientTape, "watch", "self tensor", tape.watch),
         (_tf.polymorphic_function.Function, "__call__", "self", _inline),
         (_tf.concrete_function.ConcreteFunction, "_call_flat", "self", _call_concrete),
         (_tf.gradients_util, "_GradientsHelper", "ys xs", _graph_gradients),
-        (constant_op, "_constant_impl", "value", _constant),
-        (random_seed, "get_seed", "op_seed", _seeds),
+        (_tf.constant_op, "_constant_impl", "value", _constant),
+        (_tf.random_seed, "get_seed", "op_seed", _seeds),
     ):
         versions.wrap("TensorFlow", owner, name, parameters, wrapper)
 
@@ -67,7 +64,7 @@ def _inline(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs
     keywords = {key: converted(value) for key, value in kwargs.items()}
     body = function.python_function
     if function._autograph:
-        status = _tf.autograph_api.ag_ctx.ControlStatusCtx(_tf.autograph_api.ag_ctx.Status.ENABLED)
+        status = _tf.ag_ctx.ControlStatusCtx(_tf.ag_ctx.Status.ENABLED)
         body = tf.__internal__.autograph.tf_convert(body, status)
     return tf.nest.map_structure(as_result, body(*arguments, **keywords))
 

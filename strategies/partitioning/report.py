@@ -14,7 +14,7 @@ from tfdist_values import _tf
 
 _PYTHON = (sysconfig.get_path("stdlib"), "<frozen")
 _LIBRARIES = tuple(
-    os.path.join(os.path.dirname(os.path.dirname(beside.__file__)), package, "")
+    os.path.join(os.path.dirname(os.path.dirname(str(beside.__file__))), package, "")
     for beside, packages in ((tf, "tensorflow keras optree"), (_tf, "strategies tfdist_values"))
     for package in packages.split()
 )
@@ -72,7 +72,7 @@ def say_once(strategy: tf.distribute.Strategy, news: str, detail: str) -> None:
 
 def users_line() -> tuple[str, str]:
     """The innermost running function that is not a library's, and text such as " at f.py:3"."""
-    for frame in reversed(list(_tf.ops.tf_stack.extract_stack())):
+    for frame in reversed(list(_tf.tf_stack.extract_stack())):
         path = frame.filename
         standard = path.startswith(_PYTHON) and "-packages" not in path
         if not standard and not path.startswith(_LIBRARIES):

@@ -17,17 +17,17 @@ from strategies.partitioning.placements import Size
 
 
 class Query(NamedTuple):
-    """Asks how `op` runs if its input `index` is divided along `axis`. All ranks are known."""
+    """Asks how `op` runs if its input at `position` is divided along `axis`. Ranks are known."""
 
     op: tf.Operation
-    index: int
+    position: int
     axis: int
     partition: Partition
     lookup: sizes.Lookup
 
     @property
     def rank(self) -> int:
-        return self.op.inputs[self.index].shape.rank
+        return self.op.inputs[self.position].shape.rank
 
     def constant(self, index: int) -> np.ndarray:
         value = sizes.constant(self.op.inputs[index])
@@ -46,7 +46,7 @@ class Query(NamedTuple):
 
     def alone(self, output: int | None, build: Any = None) -> "Split | None":
         """The split in which only the first input is divided."""
-        return Split({0: self.axis}, output, build) if self.index == 0 else None
+        return Split({0: self.axis}, output, build) if self.position == 0 else None
 
 
 class Split(NamedTuple):
@@ -95,14 +95,14 @@ def _is(size: Size, value: int) -> bool:
 
 def _by_labels(query: Query, inputs: Sequence[Sequence[Hashable]], output: Any) -> Split | None:
     """Axes with one label are divided together. A label that the output lacks is summed over."""
-    label = inputs[query.index][query.axis]
+    label = inputs[query.position][query.axis]
     if any(list(labels).count(label) > 1 for labels in (*inputs, output)):
         return None
     found = {i: list(labels).index(label) for i, labels in enumerate(inputs) if label in labels}
     divided = {
         i: axis
         for i, axis in found.items()
-        if i == query.index or query.op.inputs[i].shape[axis] != 1 or label not in output
+        if i == query.position or query.op.inputs[i].shape[axis] != 1 or label not in output
     }
     return Split(divided, list(output).index(label) if label in output else None)
 
@@ -183,7 +183,7 @@ def _on_the_last_two_axes(query: Query) -> Split | None:
 
 @_rule("Cumprod Cumsum CumulativeLogsumexp ReverseV2 Roll SplitV")
 def _along_other_axes(query: Query) -> Split | None:
-    if query.index > 0 or query.axis in query.axes(-1):
+    if query.position > 0 or query.axis in query.axes(-1):
         return None
     return query.alone(query.axis)
 
@@ -242,12 +242,12 @@ def _squeeze(query: Query) -> Split | None:
 
 @_rule("Transpose")
 def _transpose(query: Query) -> Split | None:
-    return query.alone(query.axes(1).index(query.axis)) if query.index == 0 else None
+    return query.alone(query.axes(1).index(query.axis)) if query.position == 0 else None
 
 
 @_rule("All Any ArgMax ArgMin EuclideanNorm Max Mean Min Prod Sum")
 def _reduction(query: Query) -> Split | None:
-    if query.index > 0:
+    if query.position > 0:
         return None
     op, axes = query.op, query.axes(1)
     keeps = not op.type.startswith("Arg") and op.get_attr("keep_dims")
@@ -271,7 +271,7 @@ def _l2_loss(query: Query) -> Split | None:
 
 @_rule("MirrorPad Pad PadV2")
 def _pad(query: Query) -> Split | None:
-    if query.index > 0:
+    if query.position > 0:
         return None
     known = tf.get_static_value(query.op.inputs[1], partial=True)
     unpadded = known is not None and np.array_equal(known[query.axis], [0, 0])
@@ -280,7 +280,7 @@ def _pad(query: Query) -> Split | None:
 
 @_rule("Tile")
 def _tile(query: Query) -> Split | None:
-    once = query.index == 0 and _is(query.sizes(1)[query.axis], 1)
+    once = query.position == 0 and _is(query.sizes(1)[query.axis], 1)
     return query.alone(query.axis) if once else None
 
 
@@ -290,7 +290,7 @@ def _with_entry(shape: Sequence[Size], axis: int, value: Any) -> tf.Tensor:
 
 @_rule("BroadcastTo")
 def _broadcast_to(query: Query) -> Split | None:
-    if query.index > 0:
+    if query.position > 0:
         return None
     shape = query.sizes(1)
     axis = query.axis + len(shape) - query.rank
@@ -304,7 +304,7 @@ def _broadcast_to(query: Query) -> Split | None:
 
 @_rule("Slice")
 def _slice(query: Query) -> Split | None:
-    if query.index > 0:
+    if query.position > 0:
         return None
     axis, begin, size = query.axis, query.sizes(1), query.sizes(2)
     whole = query.op.inputs[0].shape[axis]
@@ -318,7 +318,7 @@ def _slice(query: Query) -> Split | None:
 
 @_rule("StridedSlice")
 def _strided_slice(query: Query) -> Split | None:
-    if query.index > 0:
+    if query.position > 0:
         return None
     strides = query.constant(3)
 
@@ -343,7 +343,7 @@ def _strided_slice(query: Query) -> Split | None:
 @_rule("Reshape")
 def _reshape(query: Query) -> Split | None:
     """Rows stay rows if the axes before them keep their size, and no row is cut in two."""
-    if query.index > 0:
+    if query.position > 0:
         return None
     op, partition, shape = query.op, query.partition, query.sizes(1)
     before, after = op.inputs[0].shape[: query.axis], op.inputs[0].shape[query.axis + 1 :]
@@ -359,30 +359,35 @@ def _reshape(query: Query) -> Split | None:
             divides = size.partition is partition or (_is(size, -1) and _fit_in(rest, after))
         if divides:
             shape[axis] = size
-            return query.alone(axis, _local_reshape(partition, shape, axis))
+            return query.alone(axis, _local_reshape(query, shape, axis))
     return None
 
 
 def _fit_in(rest: Sequence[Size], row: tf.TensorShape) -> bool:
-    """Whether a row holds a whole number of `rest`. With open sizes, the step checks again."""
+    """Whether a row holds a whole number of `rest`, or is likely to and the step will check."""
     known = [size.value for size in rest if isinstance(size.value, int)]
     if any(size.partition for size in rest) or 0 in known:
         return False
-    if len(known) < len(rest):
-        return not row.is_fully_defined()
-    return math.prod(size or 1 for size in row) % math.prod(known) == 0
+    in_row = math.prod(size or 1 for size in row)
+    if len(known) == len(rest) and in_row % math.prod(known) == 0:
+        return True
+    return not row.is_fully_defined() and (len(known) < len(rest) or in_row > 1)
 
 
-def _local_reshape(partition: Partition, shape: Sequence[Size], axis: int) -> Any:
+def _local_reshape(query: Query, shape: Sequence[Size], axis: int) -> Any:
+    partition = query.partition
+
     def reshape(local: tf.Tensor) -> tf.Tensor:
         if not _is(shape[axis], -1):
             own = partition.local_length(shape[axis].value)
             return tf.reshape(local, _with_entry(shape, axis, own))
         result = tf.reshape(local, _with_entry(shape, axis, -1))
-        if any(tf.is_tensor(size.value) for size in shape):
-            rest = length(result, axis) % select(partition.size > 0, partition.size, 1)
+        in_row = math.prod(size or 1 for size in local.shape[query.axis + 1 :])
+        rest = sizes.product(shape[axis + 1 :]).value
+        if tf.is_tensor(rest) or in_row % (rest or 1):
+            cut = length(result, axis) % select(partition.size > 0, partition.size, 1)
             problem = "A reshape joins parts of different rows. Wrap it in strategies.whole_batch."
-            tf.raw_ops.Assert(condition=tf.equal(rest, 0), data=[tf.constant(problem)])
+            tf.raw_ops.Assert(condition=tf.equal(cut, 0), data=[tf.constant(problem)])
         return result
 
     return reshape
@@ -414,7 +419,7 @@ def _einsum(query: Query) -> Split | None:
 def _gather(query: Query) -> Split | None:
     params, indices = (tensor.shape.rank for tensor in query.op.inputs[:2])
     (axis,), shared = query.axes(2, params), query.op.get_attr("batch_dims")
-    if shared < 0 or (query.index, query.axis) == (0, axis):
+    if shared < 0 or (query.position, query.axis) == (0, axis):
         return None
     table: list[Hashable] = list(range(params))
     picks = [("index", position) for position in range(shared, indices)]
@@ -424,7 +429,7 @@ def _gather(query: Query) -> Split | None:
 
 @_rule("GatherNd")
 def _gather_nd(query: Query) -> Split | None:
-    picks_rows = query.index == 1 and query.axis < query.rank - 1
+    picks_rows = query.position == 1 and query.axis < query.rank - 1
     return Split({1: query.axis}, query.axis) if picks_rows else None
 
 
@@ -432,7 +437,7 @@ def _gather_nd(query: Query) -> Split | None:
 def _scatter_sum(query: Query) -> Split | None:
     op = query.op
     shared = op.inputs[0].shape.rank - 1 if op.type == "ScatterNd" else op.inputs[1].shape.rank
-    if query.index > 1 or query.axis >= shared or op.outputs[0].dtype.is_bool:
+    if query.position > 1 or query.axis >= shared or op.outputs[0].dtype.is_bool:
         return None
     return Split({0: query.axis, 1: query.axis}, None)
 

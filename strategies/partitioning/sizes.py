@@ -6,7 +6,7 @@ a shape stay on each replica's own rows.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -53,7 +53,7 @@ def of_rows(shape: tf.TensorShape, rows: Rows) -> list[Size]:
 def constant(tensor: tf.Tensor) -> np.ndarray | None:
     """The tensor's value, if the trace can compute it."""
     value = tf.get_static_value(tensor)
-    return _tf.ops.tensor_util.try_evaluate_constant(tensor) if value is None else value
+    return _tf.tensor_util.try_evaluate_constant(tensor) if value is None else value
 
 
 def of_tensor(tensor: tf.Tensor) -> np.ndarray | None:
@@ -108,7 +108,7 @@ def evaluate(op: tf.Operation, lookup: Lookup) -> list[np.ndarray] | None:
 
 
 def _selected(op: tf.Operation, entries: list[Size]) -> list[np.ndarray] | None:
-    bounds = [constant(tensor) for tensor in op.inputs[1:]]
+    bounds: list[Any] = [constant(tensor) for tensor in op.inputs[1:]]
     if any(bound is None for bound in bounds):
         return None
     if op.type == "GatherV2":

@@ -162,13 +162,6 @@ def split_custom_gradient(view: GlobalView, op: tf.Operation) -> tf.Operation:
     backward, count = _tf.ops.get_gradient_function(op), view.replica.count
     rows = [p if isinstance(p, Rows) else None for p in map(view.placement, op.inputs)]
     inputs = [r.local if r else view.whole(t) for r, t in zip(rows, op.inputs, strict=True)]
-    with _tf.record.stop_recording():
-        outputs = [tf.identity(tensor) for tensor in inputs]
-    for seen, own, output in zip(op.outputs, rows, outputs, strict=True):
-        if own is None:
-            view.place(seen, Alias(view.mark(output, max(view.origin(output), Origin.TOTAL))))
-        else:
-            view.place(seen, Rows(output, own.axis, own.partition))
 
     def to_global(grad: Any, own: Rows | None) -> Any:
         if grad is None or not grad.dtype.is_floating:
@@ -195,5 +188,10 @@ def split_custom_gradient(view: GlobalView, op: tf.Operation) -> tf.Operation:
             results = backward(op, *upstream)
         return list(map(to_local, results, rows))
 
-    _tf.record.record_operation("tfdist_custom_gradient", outputs, inputs, through_the_view)
+    outputs = view.replica.backward_order.link(inputs, inputs, through_the_view)
+    for seen, own, output in zip(op.outputs, rows, outputs, strict=True):
+        if own is None:
+            view.place(seen, Alias(view.mark(output, max(view.origin(output), Origin.TOTAL))))
+        else:
+            view.place(seen, Rows(output, own.axis, own.partition))
     return op

@@ -118,7 +118,7 @@ class GlobalView:
 
     def check_reverse_mode(self, tensors: Sequence[tf.Tensor]) -> None:
         """The tangents of a `ForwardAccumulator` would not follow the replicas' parts."""
-        if self.lazy and _tf.ops.pywrap_tfe.TFE_Py_PackJVPs(list(tensors))[0]:
+        if self.lazy and _tf.pywrap_tfe.TFE_Py_PackJVPs(list(tensors))[0]:
             self.retrace(Plan.WHOLE, "forward-mode differentiation")
 
     # Placements
@@ -176,9 +176,11 @@ class GlobalView:
             if isinstance(placement, Partial):
                 result = self.mark(self._total(placement), Origin.TOTAL)
             elif isinstance(placement, Alias):
-                result = self.mark(moves.replaced(placement.local, placement.whole), Origin.BATCH)
+                result = self.mark(
+                    moves.replaced(self.replica, placement.local, placement.whole), Origin.BATCH
+                )
             elif isinstance(placement, Pieces):
-                result = self.mark(*self.replica.gather([placement.local], 0), Origin.TOTAL)
+                result = self.mark(self.replica.gather([placement.local], 0)[0], Origin.TOTAL)
             else:
                 result = self._gather(tensor, placement, cause)
         result.set_shape(tensor.shape)

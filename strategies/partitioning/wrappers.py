@@ -45,8 +45,8 @@ def per_replica(function: _Wrapped, reduction: str = "mean") -> _Wrapped:
     """Vouches that a function or a layer treats each row by itself, so that none is gathered.
 
     In Keras's `fit`, `evaluate` and `predict`, each replica then calls it with its own part of
-    each tensor that has the batch's rows, as if that were the batch. **Nothing checks the claim.** Elsewhere
-    it changes nothing.
+    each tensor that has the batch's rows, as if that were the batch. **Nothing checks the
+    claim.** Elsewhere it changes nothing.
 
     >>> import strategies
     >>> @strategies.per_replica

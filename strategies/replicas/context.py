@@ -37,6 +37,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         self.device = run.collectives.devices[index]
         self.count, self.host = run.collectives.num_replicas, run.collectives.workers.host
         self.view: GlobalView | None = None
+        self.backward_order = gradients.BackwardOrder()
         self.modes: dict[str, Any] = {}
         self.notes: dict[Hashable, Any] = {}
         self.at_finish: dict[str, Callable[[], None]] = {}
@@ -81,7 +82,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
                 raise TypeError(f"all_reduce {op} has no gradient. Use tf.stop_gradient on it.")
             return self._for_gradient().differentiable_reduce(op, upstream, gradient_name, options)
 
-        return gradients.attach(inputs, outputs, backward)
+        return gradients.attach(self.backward_order, inputs, outputs, backward)
 
     def gradient_name(self, name: str) -> str:
         """Numbered, so that backward passes in unlike orders are an error, not a wrong sum."""
@@ -116,7 +117,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
                 for total, by_replica in zip(totals, lengths, strict=True)
             ]
 
-        return gradients.attach(inputs, outputs, backward)
+        return gradients.attach(self.backward_order, inputs, outputs, backward)
 
     def reduce(self, op: str, values: Sequence[Any], name: str, options: Any = None) -> list[Any]:
         """An all-reduce with no gradient, which messages and the profiler call `name`."""

@@ -6,12 +6,54 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfdist_values import _tf
+
 
 def is_differentiable(value: Any) -> bool:
     return isinstance(value, tf.Tensor) and (value.dtype.is_floating or value.dtype.is_complex)
 
 
+def is_recorded(value: Any) -> bool:
+    return is_differentiable(value) and _tf.record.should_record_backprop([value])
+
+
+class BackwardOrder:
+    """Makes a tape visit the operations that it is shown here in reverse order.
+
+    Its own order depends on the operations in between, which differ with a replica's shapes, so
+    the replicas would pair unlike collectives. Each operation therefore takes a token from the
+    one before, and gives it no gradient.
+    """
+
+    def __init__(self) -> None:
+        self._tokens: dict[Any, list[tf.Tensor]] = {}
+
+    def link(
+        self,
+        sources: Sequence[tf.Tensor],
+        values: Sequence[tf.Tensor],
+        backward: Callable[..., Any],
+    ) -> list[tf.Tensor]:
+        """Returns `values`, whose gradients `backward` turns into those of `sources`."""
+        place = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        with _tf.record.stop_recording():
+            *results, token = map(tf.identity, [*values, tf.constant(0.0)])
+        earlier, self._tokens[place] = self._tokens.get(place, []), [token]
+
+        def gradients(*upstream: Any) -> list[Any]:
+            return [*backward(*upstream[:-1]), *[None] * len(earlier)]
+
+        _tf.record.record_operation("tfdist", [*results, token], [*sources, *earlier], gradients)
+        return results
+
+    def through(self, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        if not any(map(is_recorded, tensors)):
+            return tensors
+        return self.link(tensors, tensors, lambda *upstream: upstream)
+
+
 def attach(
+    order: BackwardOrder,
     inputs: Sequence[Any],
     outputs: Sequence[Any],
     backward: Callable[[list[tf.Tensor]], Sequence[tf.Tensor]],
@@ -36,7 +78,8 @@ def attach(
         return results, gradient
 
     results = list(outputs)
-    attached = collective(*(inputs[i] for i in positions), *(outputs[i] for i in positions))
+    sources = order.through([inputs[i] for i in positions])
+    attached = order.through(collective(*sources, *(outputs[i] for i in positions)))
     for position, result in zip(positions, attached, strict=True):
         results[position] = result
     return results

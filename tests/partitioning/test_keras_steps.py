@@ -27,7 +27,7 @@ LOGITS = 4 * WORDS * ROWS * STEPS
 
 class UsualStep(keras.Sequential):
     def train_step(self, data):
-        x, y = data
+        x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
         with tf.GradientTape() as tape:
             guess = self(x, training=True)
             loss = self.compute_loss(y=y, y_pred=guess)
@@ -93,8 +93,8 @@ class ExchangeTest(parameterized.TestCase):
         with warnings() as messages:
             _, sent = self.exchanged(model)
         self.assertEmpty(messages)
-        # Each of two replicas sends its gradients twice, of which an embedding's grow with the rows.
-        self.assertLess(sent, 2 * 2 * 4 * model.count_params() + 4 * 8 * (ROWS + 7) * STEPS + 2000)
+        # Two replicas send two gradients. An embedding's has 8 numbers and an index for each token.
+        self.assertLess(sent, 2 * 2 * 4 * model.count_params() + 4 * 9 * (ROWS + 7) * STEPS + 2000)
         self.assertLess(sent, LOGITS / 8)
 
     def test_a_piece_that_needs_all_rows_says_so_once(self):
