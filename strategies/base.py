@@ -51,6 +51,8 @@ class SynchronousStrategy(tf.distribute.Strategy):
         if workers.size > 1 or (len(local) > 1 and not all(map(device_names.is_gpu, local))):
             heap.keep_freed_memory()
         super().__init__(Extended(self, collectives, cluster_resolver))
+        if workers.size > 1:
+            keras_support.note_job(self)
 
     def __deepcopy__(self, memo: dict) -> "SynchronousStrategy":
         """A strategy stands for devices and connections, which cannot be copied."""

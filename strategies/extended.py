@@ -1,9 +1,10 @@
 """One `StrategyExtended` for one worker and for many."""
 
+import contextlib
 import itertools
 import numbers
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -69,8 +70,19 @@ class Extended(tf.distribute.StrategyExtended):
 
     # Variables
 
-    def _resource_creator_scope(self) -> Any:
-        return self._variables.scope()
+    @contextlib.contextmanager
+    def _resource_creator_scope(self) -> Iterator[None]:
+        """Surrounds each `strategy.scope()`."""
+        # A scope lives on the default graph, which Keras's `clear_session` would replace.
+        graphs = vars(_tf.ops._default_graph_stack)
+        outermost = "reset" not in graphs
+        graphs.setdefault("reset", lambda: None)
+        try:
+            with self._variables.scope():
+                yield
+        finally:
+            if outermost:
+                del graphs["reset"]
 
     def _create_variable(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
         return self._variables.create(next_creator, **kwargs)

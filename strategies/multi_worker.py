@@ -22,7 +22,8 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
     Every worker runs the same program. With no cluster, this process is the only worker.
 
     Args:
-        cluster_resolver: Who the workers are. By default TF_CONFIG, mpiexec or Slurm says.
+        cluster_resolver: Who the workers are. By default TF_CONFIG, an MPI launcher, Slurm or
+            Kubeflow Trainer says.
         communication_options: A `tf.distribute.experimental.CommunicationOptions`.
         devices: This worker's devices. By default every visible GPU, or else one CPU.
         transport: "mpi" or "collective". By default MPI under mpiexec, else the latter.

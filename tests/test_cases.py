@@ -11,7 +11,13 @@ from absl.testing import parameterized
 import jobs
 
 COMPARED = jobs.names(
-    "keras_cases", "loop_cases", "workload_cases", "batch_cases", "view_cases", "random_cases"
+    "keras_cases",
+    "loop_cases",
+    "workload_cases",
+    "batch_cases",
+    "view_cases",
+    "random_cases",
+    "worker_cases",
 )
 SELF_CHECKING = jobs.names("strategy_cases", "input_cases", "record_cases")
 EVERYTHING = COMPARED + SELF_CHECKING
@@ -25,6 +31,8 @@ TRANSPORT = [
     "keras_cases.callbacks_share_one_folder",
     "batch_cases.synchronized_norm_one_row_short",
     "batch_cases.gradient_penalty",
+    "worker_cases.rates_set_by_the_chief",
+    "worker_cases.chief_predicts_and_evaluates_in_a_callback",
     "view_cases.own_batches_that_run_out",
     "workload_cases.weights_files_and_logs_in_one_folder",
     "workload_cases.chief_saves_alone",

@@ -1,6 +1,7 @@
 """Work that any number of the workers may ask for, such as saving, without a collective."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -98,10 +99,11 @@ class SharedWork:
             raise tf.errors.AbortedError(None, None, message)
         return True
 
-    def has_company(self, name: str) -> bool:
+    def has_company(self, name: str, seconds: float = _COMPANY_SECONDS) -> bool:
         """Whether every worker asks for `name` too, and so would join a collective.
 
-        All that ask get the same answer, until the next collective.
+        All that ask get the same answer, until the next collective. A worker that has neither
+        asked nor gone on to something else after `seconds` is taken not to.
         """
         monitor = self._monitor
         position, _ = self._key(name)
@@ -109,18 +111,28 @@ class SharedWork:
 
         def others_moved_on() -> bool:
             statuses = list(monitor.statuses.values())
-            return bool(monitor.departures) or any(s["number"] > position for s in statuses)
+            others = [k for k in list(self._notices) if k[0] == position and k != key]
+            waiting = any(self._seen(k, "present") and verdict(k) is None for k in others)
+            return (
+                waiting or bool(monitor.departures) or any(s["number"] > position for s in statuses)
+            )
 
-        def verdict() -> bool | None:
-            states = [notice["state"] for notice in self._notices.get(key, [])]
+        def verdict(of: tuple[int, str] = key) -> bool | None:
+            states = [notice["state"] for notice in self._notices.get(of, [])]
             if "alone" in states[: self._wire.size]:
                 return False
             return True if len(states) >= self._wire.size else None
 
         if self._requests[name] == 1:
-            self._post(key, "asked")
+            self._post(key, "present")
         with self.busy():
-            self._await(lambda: verdict() is not None or others_moved_on(), _COMPANY_SECONDS)
+            # One that waits in a collective would only say so after a second.
+            pause, deadline = 0.01, time.monotonic() + seconds
+            while not self._await(lambda: verdict() is not None or others_moved_on(), pause):
+                if monitor.failure is not None or time.monotonic() > deadline:
+                    break
+                self._bulletin.post("roll call")
+                pause = min(2 * pause, 1.0)
             if verdict() is None:
                 self._post(key, "alone")
                 self._await(lambda: verdict() is not None, _COMPANY_SECONDS)

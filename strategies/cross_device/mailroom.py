@@ -16,15 +16,12 @@ import tensorflow as tf
 from strategies import tracing
 from strategies.cluster import callers, collective_start, report, timeout, watchdog
 from strategies.cross_device.workers import Workers
-from strategies.replicas import thread_state
 
 Combine = Callable[[list[list[tf.Tensor]]], list[tf.Tensor]]
 
 # A replica's status is its count of collectives, plus this times the number of the one it is in.
 _SITE = 1 << 40
 _MISMATCH = "Every replica must run the same collectives in the same order, but replica"
-
-thread_state.carriers.append(callers.carrier)
 
 
 class Mailroom:

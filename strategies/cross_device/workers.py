@@ -1,7 +1,6 @@
 """Collectives between workers: one contribution from each process, eagerly or in a graph."""
 
 import contextlib
-import dataclasses
 import functools
 import pickle
 from collections.abc import Callable, Sequence
@@ -16,20 +15,13 @@ from strategies.cluster.link import Link
 from strategies.cluster.wire import Wire
 from strategies.cross_device import encoding
 from strategies.cross_device.compression import Compression
+from strategies.cross_device.flags import Flags
 from strategies.cross_device.order import order_of
 from strategies.cross_device.packing import DEFAULT_BYTES_PER_PACK, Pack, Plan, Spec
 from strategies.cross_device.rules import Rule
 from tfdist_values import _tf
 
 _cached_plan = functools.lru_cache(maxsize=256)(Plan)
-
-
-@dataclasses.dataclass
-class Flags:
-    """One int64 from each worker, which travels with the agreement on each step's input."""
-
-    own: int = 0
-    by_worker: Sequence[int] = ()
 
 
 class Workers:

@@ -101,7 +101,7 @@ class Feed(abc.ABC):
 
         def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
             going_on, results = function(*arrays[: len(header)], arrays[len(header) :])
-            return [np.asarray(going_on), *results]
+            return [np.asarray(going_on and not self.workers.flags.stopped), *results]
 
         dtypes = [tf.bool, *(piece.dtype for piece in pieces)]
         going_on, *results = self.workers.on_host("next batch", call, header + pieces, dtypes)
@@ -161,9 +161,9 @@ class GlobalBatches(Feed):
     def _states(self, is_data: np.ndarray, mark: np.ndarray | int) -> np.ndarray:
         """Returns (is data, mark) for each worker, and passes their flags round."""
         with self.workers.exchange(self._name) as wire:
-            mine = np.array([is_data, mark, self.workers.flags.own], np.int64)
+            mine = np.array([is_data, mark, self.workers.flags.encode()], np.int64)
             states = wire.gather(mine.view(np.uint8)).view(np.int64)
-        self.workers.flags.by_worker = states[:, 2].tolist()
+        self.workers.flags.receive(states[:, 2].tolist())
         return states[:, :2]
 
     def _agree(
@@ -247,14 +247,14 @@ class ReplicaBatches(Feed):
         width = len(arrays) // len(have_data)
         first = int(have_data.argmax()) * width
         shapes = [np.array(array.shape, np.int64) for array in arrays[first : first + width]]
-        head = [have_data.any(), have_data.all(), mark, self.workers.flags.own]
+        head = [have_data.any(), have_data.all(), mark, self.workers.flags.encode()]
         states = [[np.array(head, np.int64), *shapes]]
         if self.workers.size > 1:
             rows = self.workers.gather_bytes(self._name, encoding.encode(states[0]).tobytes())
             dtypes = [np.dtype(np.int64)] * (width + 1)
             states = [encoding.decode(np.frombuffer(row, np.uint8), dtypes) for row in rows]
         some, every, marks, flags = np.transpose([state[0] for state in states])
-        self.workers.flags.by_worker = flags.tolist()
+        self.workers.flags.receive(flags.tolist())
         self._check(marks, serial, bool(some.any()))
         if every.all() or not some.any():
             return bool(some.any()), arrays

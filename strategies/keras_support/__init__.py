@@ -1,6 +1,7 @@
 """All that knows about Keras's internals. The hooks do nothing under any other strategy."""
 
 import functools
+from typing import Any
 
 
 @functools.cache
@@ -18,3 +19,10 @@ def install() -> None:
     hooks.install()
     saving.modules += ["keras.src.export.", "keras.src.saving."]
     thread_state.carriers.append(layers.carry_global_state)
+
+
+def note_job(strategy: Any) -> None:
+    """While a strategy of several workers lives, a `fit` outside it gets a warning."""
+    from strategies.keras_support import calls
+
+    calls.jobs.add(strategy)

@@ -12,52 +12,57 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from strategies import files
 from strategies.cross_device.workers import Workers
+from strategies.keras_support import agreement
 from strategies.keras_support.optimizers import build_in_scope
 from strategies.keras_support.ours import extended_of
-from strategies.keras_support.saving import read_accumulators, whole_accumulators
+from strategies.keras_support.saving import whole_accumulators
 
 _LOG_PATHS = {keras.callbacks.CSVLogger: "filename", keras.callbacks.TensorBoard: "log_dir"}
 _NEXT_WEIGHTS, _NEXT_METADATA = "next.weights.h5", "next_metadata.json"
 
 
-def with_one_writer(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    """Of the workers that name one log, the first writes it, and the rest write to scratch."""
-    extended = extended_of(self)
-    if extended is None or not extended._in_multi_worker_mode():
-        return original(self, *args, **kwargs)
-    if kwargs.get("_use_cached_eval_dataset"):  # The validation inside a `fit`.
-        return original(self, *args, **kwargs)
-    workers = extended._collectives.workers
-    call = inspect.signature(original).bind(self, *args, **kwargs)
-    given = call.arguments.get("callbacks")
-    callbacks = keras.tree.flatten(getattr(given, "callbacks", given) or [])
+def given(call: inspect.BoundArguments) -> list[Any]:
+    """The callbacks of a call of `fit` or `evaluate`."""
+    callbacks = call.arguments.get("callbacks")
+    return keras.tree.flatten(getattr(callbacks, "callbacks", callbacks) or [])
+
+
+@contextlib.contextmanager
+def shared(workers: Workers, call: inspect.BoundArguments, last: list[Any]) -> Iterator[None]:
+    """Changes a call's callbacks so that all workers may name the same files, and adds `last`.
+
+    Of the workers that name one log, the first writes it, and the rest write to scratch.
+    """
+    model, callbacks = call.arguments["self"], given(call)
     logs = [
         (c, name) for c in callbacks for kind, name in _LOG_PATHS.items() if isinstance(c, kind)
     ]
     paths = [os.path.abspath(getattr(callback, name)) for callback, name in logs]
-    restores = any(isinstance(callback, keras.callbacks.BackupAndRestore) for callback in callbacks)
-    mine = json.dumps([paths, restores]).encode()
-    plans = [json.loads(row) for row in workers.gather_bytes(f"Model.{original.__name__}", mine)]
+    backups = [c for c in callbacks if isinstance(c, keras.callbacks.BackupAndRestore)]
+    mine = json.dumps([paths, bool(backups)]).encode()
+    plans = [json.loads(row) for row in workers.gather_bytes("the comparison of callbacks", mine)]
     taken = {path for theirs, _ in plans[: workers.index] for path in theirs}
+    callbacks += last
+    if last and any(backs_up for _, backs_up in plans):
+        if model.built:  # A worker with no backup must create the same variables.
+            build_in_scope(model.optimizer, model.trainable_variables)
+        callbacks = [_EndTogether(workers), *callbacks, _ResumeTogether(workers, model, backups)]
     with contextlib.ExitStack() as stack:
-        if any(theirs for _, theirs in plans):
-            first, last = _EndTogether(workers), _ResumeTogether(workers, self)
-            if isinstance(given, keras.callbacks.CallbackList):
-                stack.callback(setattr, given, "callbacks", given.callbacks)
-                given.callbacks = [first, *given.callbacks, last]
-            else:
-                call.arguments["callbacks"] = [first, *callbacks, last]
+        if isinstance(ready := call.arguments.get("callbacks"), keras.callbacks.CallbackList):
+            stack.callback(setattr, ready, "callbacks", ready.callbacks)
+            ready.callbacks = callbacks
+        else:
+            call.arguments["callbacks"] = callbacks
         for (callback, name), path in zip(logs, paths, strict=True):
             if path in taken:
                 stack.enter_context(_redirected(callback, name))
-        result = original(*call.args, **call.kwargs)
-    read_accumulators(extended, self)
+        yield
     if any(theirs or backs_up for theirs, backs_up in plans):
-        workers.barrier(f"the end of Model.{original.__name__}")
-    return result
+        workers.barrier("the end of the callbacks")
 
 
 @contextlib.contextmanager
@@ -86,22 +91,40 @@ class _EndTogether(keras.callbacks.Callback):
 class _ResumeTogether(keras.callbacks.Callback):
     """Workers that do not share a folder may have found different backups, or none."""
 
-    def __init__(self, workers: Workers, model: Any) -> None:
+    def __init__(self, workers: Workers, model: Any, backups: list[Any]) -> None:
         super().__init__()
-        self._workers = workers
+        self._workers, self._backups = workers, backups
         self.set_model(model)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        model, mine = self.model, str(self.model._initial_epoch or 0).encode()
-        epochs = [int(row) for row in self._workers.gather_bytes("BackupAndRestore", mine)]
-        if len(set(epochs)) == 1:
+        workers, model = self._workers, self.model
+        rows = workers.gather_bytes("BackupAndRestore", json.dumps(self._progress()).encode())
+        if len(set(rows)) == 1:
             return
-        newest = epochs.index(max(epochs))
-        build_in_scope(model.optimizer, model.trainable_variables)
-        for variable in (*model.weights, *_seed_states(model), *model.optimizer.variables):
-            value = [np.asarray(variable.numpy())]
-            variable.assign(self._workers.broadcast_arrays("backup", value, newest)[0])
-        model._initial_epoch = max(epochs)
+        progress = [json.loads(row) for row in rows]
+        newest = progress.index(max(progress))
+        # Its file, since only that still holds the whole of a gradient accumulator.
+        content = b""
+        if workers.index == newest:
+            with tf.io.gfile.GFile(self._backups[0]._weights_path, "rb") as file:
+                content = file.read()
+        (data,) = workers.broadcast_arrays("backup", [np.frombuffer(content, np.uint8)], newest)
+        with tempfile.TemporaryDirectory(prefix="tfdist-") as scratch:
+            data.tofile(path := os.path.join(scratch, _NEXT_WEIGHTS))
+            model.load_weights(path)
+        agreement.synchronize(workers, model, training=True, root=newest)  # The random streams.
+        model._initial_epoch = progress[newest][0] or None
+
+    def _progress(self) -> list[int]:
+        """The epoch, step and batch of this worker's backup, or nothing if it has none."""
+        path = self._backups[0]._training_metadata_path if self._backups else ""
+        if not path or not tf.io.gfile.exists(path):
+            return []
+        with tf.io.gfile.GFile(path) as file:
+            metadata = json.load(file)
+        optimizer = self.model.optimizer
+        steps = 0 if optimizer is None else int(optimizer._iterations.numpy())
+        return [metadata["epoch"], steps, metadata["batch"]]
 
 
 def back_up(original: Callable[..., Any], self: Any) -> None:

@@ -9,8 +9,10 @@ import keras
 
 from strategies import versions
 from strategies.keras_support import (
+    adoption,
     batch_norm,
     callbacks,
+    calls,
     layers,
     losses,
     metrics,
@@ -50,15 +52,15 @@ _LEGACY = "keras.src.legacy.saving.legacy_h5_format"
 _UPDATE_PARAMETERS = "self distribution grads_and_vars learning_rate"
 
 HOOKS = (
-    Hook(_MODEL, "compile", "self optimizer", trainer.compile_in_scope),
+    Hook(_MODEL, "compile", "self optimizer", adoption.compile_in_scope),
     Hook(_MODEL, "_maybe_symbolic_build", "self iterator data_batch", trainer.skip_early_build),
     Hook(_MODEL, "_make_function", "self step_function", steps.make_function),
     Hook(_MODEL, "make_predict_function", "self force", steps.make_predict_function),
-    Hook(_MODEL, "predict", "self x", trainer.predict),
-    Hook(_MODEL, "predict_on_batch", "self x", steps.predict_on_batch),
+    Hook(_MODEL, "predict", "self x", calls.predict),
+    Hook(_MODEL, "predict_on_batch", "self x", calls.predict_on_batch),
     Hook(_TRAINER, "reduce_per_replica", "values strategy reduction", steps.first_result),
     Hook("keras.src.trainers.data_adapters", "is_tf_dataset", "x", trainer.is_dataset),
-    Hook(f"{_TRAINER}:TFEpochIterator", "__init__", "self", trainer.count_steps),
+    Hook(f"{_TRAINER}:TFEpochIterator", "__init__", "self", trainer.make_epochs),
     Hook(_LOSS, "reduce_weighted_values", "values sample_weight mask reduction", losses.reduce),
     Hook("keras.src.losses.losses:LossFunctionWrapper", "call", "self", row_wise.call_loss),
     Hook("keras:Operation", "__call__", "self", row_wise.call_layer),
@@ -84,8 +86,8 @@ HOOKS = (
     Hook(_LEGACY, "save_model_to_hdf5", "model filepath", saving.save),
     Hook(_MODEL, "export", "self filepath", saving.export),
     Hook(_KEEPER, "_should_save_model", "self epoch batch logs filepath", saving.make_folder),
-    Hook(_MODEL, "fit", "self x", callbacks.with_one_writer),
-    Hook(_MODEL, "evaluate", "self x", callbacks.with_one_writer),
+    Hook(_MODEL, "fit", "self x", calls.fit),
+    Hook(_MODEL, "evaluate", "self x", calls.evaluate),
     Hook(_BACKUP, "_save_model", "self", callbacks.back_up),
     Hook(_BACKUP, "on_train_begin", "self", callbacks.restore),
     Hook(_BACKUP, "on_train_end", "self", callbacks.delete_backup),

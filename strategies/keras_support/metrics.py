@@ -28,8 +28,9 @@ def all_results(original: Callable[..., Any], model: Any) -> Any:
     in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
     if extended is None or in_stateless_scope() or in_replica:
         return original(model)
-    variables = spread_variables(model)
-    totals = extended._variables.group.read_totals([variable._value for variable in variables])
+    group = extended._variables.group
+    variables = [v for v in spread_variables(model) if v._value._group is group]
+    totals = group.read_totals([variable._value for variable in variables])
     mapping = list(zip(variables, totals, strict=True))
     with keras.StatelessScope(mapping, initialize_variables=False):
         return original(model)

@@ -1,23 +1,29 @@
 """Sums gradients before an optimizer clips them or looks for overflow."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from strategies import tracing
 from strategies.extended import Extended
 from strategies.keras_support.ours import one_of_several
 from strategies.partitioning import tape
 from strategies.partitioning.view import GlobalView
 from strategies.replicas.context import ReplicaContext
+from strategies.variables.agreement import DriftCheck
+from strategies.variables.wrappers import unwrapped
 from tfdist_values import _tf
 
 # After the sum, every replica makes the same update to its own copy, and writes need no exchange.
 UPDATING = "updating"
 _SUMMED = "gradients summed"
 _ACCUMULATING = "accumulating"
+
+_drift_checks: "weakref.WeakKeyDictionary[Any, DriftCheck]" = weakref.WeakKeyDictionary()
 
 
 def apply(
@@ -40,6 +46,8 @@ def apply(
             if is_summed:
                 stack.enter_context(replica.in_mode(_SUMMED))
         if UPDATING not in replica.modes:
+            if view is None:
+                _check_for_drift(replica, self)
             stack.enter_context(replica.before_later_exchanges())
         if _SUMMED not in replica.modes:
             grads = _exchange(replica, self, list(grads), variables)
@@ -51,6 +59,21 @@ def apply(
         stack.enter_context(replica.in_mode(UPDATING))
         stack.enter_context(_tf.distribute_lib.UpdateContext(replica.index))
         return original(self, grads, trainable_variables)
+
+
+def _check_for_drift(replica: ReplicaContext, optimizer: Any) -> None:
+    workers = replica.strategy._workers
+    if workers.size == 1 or replica.index > 0:
+        return
+    if optimizer not in _drift_checks:
+        known = (*optimizer._trainable_variables, *optimizer.variables)
+        named = [(getattr(v, "path", v.name), unwrapped(v)) for v in known]
+        _drift_checks[optimizer] = DriftCheck(workers, named)
+    check = _drift_checks[optimizer]
+    if tf.executing_eagerly():
+        check.before_step()
+    else:
+        tracing.remind(check.before_step)
 
 
 def _leave_view(
@@ -173,10 +196,15 @@ def holding(variables: Sequence[Any], tensors: Sequence[tf.Tensor]) -> Iterator[
 def add_slot(
     original: Callable[..., Any], self: Any, reference_variable: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Each replica accumulates its own gradients, so an accumulator's value is their sum."""
     strategy = self._distribution_strategy
     if not isinstance(strategy.extended, Extended):
         return original(self, reference_variable, *args, **kwargs)
+    with in_scope(strategy), summing_accumulators():
+        return original(self, reference_variable, *args, **kwargs)
+
+
+def summing_accumulators() -> contextlib.AbstractContextManager[None]:
+    """Each replica accumulates its own gradients, so an accumulator's value is their sum."""
 
     def summed_on_read(next_creator: Callable[..., Any], **options: Any) -> Any:
         if (options.get("name") or "").endswith("_gradient_accumulator"):
@@ -184,8 +212,7 @@ def add_slot(
             options["aggregation"] = tf.VariableAggregation.SUM
         return next_creator(**options)
 
-    with in_scope(strategy), tf.variable_creator_scope(summed_on_read):
-        return original(self, reference_variable, *args, **kwargs)
+    return tf.variable_creator_scope(summed_on_read)
 
 
 def build_in_scope(optimizer: Any, variables: Sequence[Any]) -> None:

@@ -1,8 +1,9 @@
 """Makes the functions with which Keras runs `train_step`, `test_step` and `predict_step`."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -13,7 +14,7 @@ from strategies.inputs import dataset as inputs
 from strategies.inputs.feeds import WholeBatches
 from strategies.inputs.iterator import DistributedIterator
 from strategies.inputs.pipeline import Pipeline
-from strategies.keras_support import metrics
+from strategies.keras_support import adoption, alone, metrics
 from strategies.keras_support.ours import extended_of
 from strategies.partitioning.step import Step
 from strategies.partitioning.view import Plan
@@ -38,12 +39,21 @@ def make_function(original: Callable[..., Any], self: Any, step_function: Any) -
     """Returns the function that trains or tests on an iterator's next batches."""
     if not _is_distributed(self):
         return original(self, step_function)
-    step, collectives = _step(self, step_function), self.distribute_strategy.extended._collectives
+    if self._distribute_strategy is not None and not alone.is_alone():
+        adoption.adopt(self)
+    step, lone_step = _step(self, step_function), _step(self, step_function, Plan.ALONE)
+    collectives = self.distribute_strategy.extended._collectives
     functions = functools.cache(lambda plan: original(self, step.on_whole_batch))
+    lone_function = functools.cache(lambda: original(self, lone_step.on_whole_batch))
     source = Pipeline(tf.data.Dataset.range(0))  # Nothing is known of where lone batches are from.
 
     def on_whole(batch: Any) -> Any:
         return step.call(lambda: functions(step.plan)(iter([batch])))
+
+    def on_alone(batch: Any) -> Any:
+        logs = lone_step.call(lambda: lone_function()(iter([batch])))
+        alone.keep_metrics_local(self, is_new=True)
+        return logs
 
     def on_given(batch: Any) -> Any:
         tensors = tf.nest.map_structure(_as_tensor, keras.tree.lists_to_tuples(batch))
@@ -51,7 +61,9 @@ def make_function(original: Callable[..., Any], self: Any, step_function: Any) -
 
     def on_next(iterator: Any) -> Any:
         count = self.steps_per_execution
-        if not isinstance(iterator, DistributedIterator):
+        if alone.is_alone():
+            run = on_alone
+        elif not isinstance(iterator, DistributedIterator):
             run = on_given
         elif not isinstance(iterator._feed, WholeBatches):
             run = functools.partial(step.on_own_batches, eagerly=self.run_eagerly)
@@ -87,7 +99,7 @@ class _PredictFunction:
         self._together, self._alone = (
             self._prepared(model, plan) for plan in (Plan.SPLIT, Plan.ALONE)
         )
-        self.feed = "whole"
+        self.own_batches = False
 
     def _prepared(self, model: Any, plan: Plan) -> tuple[Step, Callable[[Any], Any]]:
         step = _step(model, model.predict_step, plan)
@@ -106,8 +118,8 @@ class _PredictFunction:
         return outputs[0] if len(outputs) == 1 else keras.tree.map_structure(_joined, *outputs)
 
     def _predict(self, batch: Any) -> Any:
-        step, function = self._alone if self.feed == "alone" else self._together
-        if self.feed == "own":
+        step, function = self._alone if alone.is_alone() else self._together
+        if self.own_batches and not alone.is_alone():
             return step.on_own_batches(batch, self._eagerly)
         return step.call(lambda: function(batch))
 
@@ -126,19 +138,15 @@ def make_predict_function(original: Callable[..., Any], self: Any, force: bool =
     return self.predict_function
 
 
-def with_feed(model: Any, feed: str, call: Callable[[], Any]) -> Any:
-    """Calls `call` while predictions take "whole" batches, their "own", or whole ones "alone"."""
-    if not _is_distributed(model):
-        return call()
-    model.make_predict_function()
-    function = model.predict_function
-    previous, function.feed = getattr(function, "feed", None), feed
+@contextlib.contextmanager
+def predicting(model: Any, own_batches: bool) -> Iterator[None]:
+    """Tells the model's predict function whether its batches will be the replicas' own."""
+    if not own_batches or not _is_distributed(model):
+        yield
+        return
+    function = model.make_predict_function()
+    function.own_batches = True
     try:
-        return call()
+        yield
     finally:
-        function.feed = previous
-
-
-def predict_on_batch(original: Callable[..., Any], self: Any, x: Any) -> Any:
-    """One worker may call it alone."""
-    return with_feed(self, "alone", lambda: original(self, x))
+        function.own_batches = False

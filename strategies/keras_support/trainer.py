@@ -1,41 +1,15 @@
 """Feeds `fit`, `evaluate` and `predict`."""
 
-from collections.abc import Callable
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import keras
-import tensorflow as tf
-
+from strategies.cross_device.flags import Flags
 from strategies.inputs import dataset as inputs
-from strategies.keras_support import steps
-from strategies.keras_support.optimizers import in_scope
+from strategies.keras_support import alone
 from strategies.keras_support.ours import extended_of
-from tfdist_values import DistributedVariable
-
-
-def compile_in_scope(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    """A model that was made in the scope may be compiled, or compiled again, outside it."""
-    if extended_of(self) is None:
-        return original(self, *args, **kwargs)
-    strategy = self.distribute_strategy
-    with in_scope(strategy):
-        for given in keras.tree.flatten((args, kwargs)):
-            if isinstance(given, (keras.optimizers.Optimizer, keras.metrics.Metric)):
-                _adopt(given, strategy)
-        return original(self, *args, **kwargs)
-
-
-def _adopt(owner: Any, strategy: tf.distribute.Strategy) -> None:
-    """Gives an optimizer or a metric from outside the scope variables on every replica."""
-    if isinstance(owner, keras.optimizers.Optimizer):
-        if owner.built:
-            return  # Its slots belong to other variables, which its first step will say.
-        owner._distribution_strategy = strategy
-        if hasattr(owner, "inner_optimizer"):
-            _adopt(owner.inner_optimizer, strategy)
-    for variable in owner.variables:
-        if not isinstance(variable.value, DistributedVariable):
-            variable._initialize(tf.convert_to_tensor(variable.value))
+from tfdist_values import _tf
 
 
 def skip_early_build(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -47,29 +21,42 @@ def is_dataset(original: Callable[..., Any], x: Any) -> bool:
     return isinstance(x, inputs.DistributedDataset) or original(x)
 
 
-def count_steps(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
-    """Keras counts a dataset's batches, but a worker's own dataset makes more steps than that."""
+def make_epochs(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+    """Sets up the object that takes Keras through the steps of each epoch."""
+    if alone.is_alone():
+        kwargs["distribute_strategy"] = _tf.distribute_lib._get_default_strategy()
     original(self, *args, **kwargs)
     shared, adapter = self._distributed_dataset, self.data_adapter
     if not isinstance(shared, inputs.DistributedDataset):
         return
+    # Keras counts a dataset's batches, but a worker's own dataset makes more steps than that.
     if hasattr(adapter, "_dataset"):
         adapter._dataset = shared
         self._num_batches = adapter.num_batches
     elif self._num_batches:  # Keras never reads past the end, so iterators would not learn of it.
         shared._steps = self._num_batches
-    if self._distribute_strategy.num_replicas_in_sync > 1:
+    if shared._feed._collectives.num_replicas > 1:
         self._distributed_dataset = shared._uncut() or shared
+    if shared._feed.workers.size > 1:
+        # Weakly, as a cycle would keep its pipeline running until the next collection.
+        epochs, flags = weakref.ref(self), shared._feed.workers.flags
+        self.catch_stop_iteration = lambda: _stopping_together(epochs(), flags)
 
 
-def predict(original: Callable[..., Any], self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    """Sharding by file would return the rows in another order."""
-    if extended_of(self) is not None and isinstance(x, tf.data.Dataset):
-        options = tf.data.Options()
-        options.experimental_distribute.auto_shard_policy = (
-            tf.data.experimental.AutoShardPolicy.DATA
-        )
-        x = x.with_options(options)
-    is_own = isinstance(x, inputs.DistributedDataset) and x._uncut() is None
-    feed = "own" if is_own else "whole"
-    return steps.with_feed(self, feed, lambda: original(self, x, *args, **kwargs))
+@contextlib.contextmanager
+def _stopping_together(epochs: Any, flags: Flags) -> Iterator[None]:
+    """Surrounds an epoch's loop. If a callback ends it here, it ends on all after the same step.
+
+    The others go on to ask for the next batch, so this worker does too, with its flag set.
+    """
+    with type(epochs).catch_stop_iteration(epochs):
+        try:
+            yield
+            if (step := next(epochs, None)) is not None:
+                flags.stop = True
+                step[-1].get_next_as_optional()
+        except StopIteration:
+            if not flags.stopped:
+                raise
+        finally:
+            flags.stop = flags.stopped = False

@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
+from strategies.cluster import callers
 from tfdist_values import _tf
 
 # Called on the caller's thread. What it returns makes a context for each replica's.
-carriers: list[Callable[[], Callable[[], contextlib.AbstractContextManager[None]]]] = []
+carriers: list[Callable[[], Callable[[], contextlib.AbstractContextManager[None]]]] = [
+    callers.carrier
+]
 
 _SUMMARY_FIELDS = ("step", "writer", "is_recording", "is_recording_distribution_strategy")
 

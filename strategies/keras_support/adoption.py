@@ -1,0 +1,93 @@
+"""Takes models, optimizers and metrics that were made outside the scope into the strategy."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from strategies.keras_support.optimizers import in_scope, summing_accumulators
+from strategies.keras_support.ours import extended_of
+from tfdist_values import _tf
+
+_Optimizer = keras.optimizers.Optimizer
+
+
+def compile_in_scope(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """A model may be made outside the scope and compiled in it, or the reverse."""
+    if extended_of(self) is None:
+        return original(self, *args, **kwargs)
+    with in_scope(self.distribute_strategy):
+        result = original(self, *args, **kwargs)
+    adopt(self)
+    return result
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    """Those that the model or a model in it holds as an attribute, and those inside them."""
+    found: dict[int, Any] = {}
+
+    def add(value: Any) -> None:
+        for leaf in _members(value):
+            if isinstance(leaf, _Optimizer) and id(leaf) not in found:
+                found[id(leaf)] = leaf
+                add([getattr(leaf, "inner_optimizer", None), *getattr(leaf, "optimizers", ())])
+
+    for owner in _models_in(model):
+        for value in list(vars(owner).values()):
+            add(value)
+    return list(found.values())
+
+
+def _members(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, (list, tuple)) else [value]
+
+
+def _models_in(model: Any) -> list[Any]:
+    return [layer for layer in model._flatten_layers() if isinstance(layer, keras.Model)]
+
+
+def adopt(model: Any) -> None:
+    """Gives each of the model's plain variables a copy on every replica, with the chief's value."""
+    strategy = model.distribute_strategy
+    optimizers = [*optimizers_of(model), *_mapped_optimizers(model)]
+    variables = {id(v): v for v in _variables(model, optimizers) if _is_plain(v)}
+    for optimizer in optimizers:
+        if optimizer._distribution_strategy is _tf.distribute_lib._get_default_strategy():
+            optimizer._distribution_strategy = strategy
+    is_new = model._distribute_strategy is None
+    if not variables and not is_new:
+        return
+    with in_scope(strategy), summing_accumulators():
+        for variable in variables.values():
+            identity = variable.value._unique_id
+            variable._initialize(tf.convert_to_tensor(variable.value))
+            variable.value._unique_id = identity  # An optimizer finds its slots by this.
+    for owner in _models_in(model):
+        owner._distribute_strategy = owner._distribute_strategy or strategy
+        owner.train_function = owner.test_function = owner.predict_function = None
+
+
+def _mapped_optimizers(model: Any) -> Iterator[Any]:
+    """A `MultiOptimizer` only learns of those that a function picks when it is built."""
+    for optimizer in optimizers_of(model):
+        if hasattr(optimizer, "_optimizer_map") and not optimizer.built:
+            picked = map(optimizer._optimizer_map, model.trainable_variables)
+            yield from (found for found in picked if isinstance(found, _Optimizer))
+
+
+def _variables(model: Any, optimizers: list[Any]) -> list[Any]:
+    # A SavedModel's functions would go on using the variables that they were loaded with.
+    saved = [
+        layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.TFSMLayer)
+    ]
+    loaded = {id(variable) for layer in saved for variable in layer.variables}
+    owners = [model, *model.metrics, *optimizers]
+    return [v for owner in owners for v in owner.variables if id(v) not in loaded]
+
+
+def _is_plain(variable: Any) -> bool:
+    value = getattr(variable, "_value", None)
+    return isinstance(value, tf.Variable) and not isinstance(value, tf.distribute.DistributedValues)

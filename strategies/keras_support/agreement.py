@@ -1,0 +1,119 @@
+"""Keeps the workers on one model through `fit`, whatever each one's callbacks do."""
+
+import json
+import weakref
+import zlib
+from typing import Any
+
+import keras
+from keras.src.utils.python_utils import is_default
+
+from strategies.cluster.report import logger
+from strategies.cross_device.workers import Workers
+from strategies.keras_support.adoption import optimizers_of
+from strategies.variables import agreement
+from tfdist_values import MirroredVariable
+
+_BATCH_METHODS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+
+_warned: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def _mirrored(variables: list[Any]) -> list[Any]:
+    found = {id(v): v for v in variables if isinstance(getattr(v, "_value", 0), MirroredVariable)}
+    return list(found.values())
+
+
+def _rates(model: Any) -> list[Any]:
+    return _mirrored([optimizer._learning_rate for optimizer in optimizers_of(model)])
+
+
+def synchronize(workers: Workers, model: Any, training: bool, root: int = 0) -> None:
+    """Gives all workers `root`'s weights and, for `training`, its optimizers' state."""
+    optimizers = optimizers_of(model) if training else []
+    if training:
+        _check_settings(workers, optimizers)
+    variables = _mirrored([v for owner in (model, *optimizers) for v in owner.variables])
+    unlike = agreement.synchronize(workers, [variable._value for variable in variables], root)
+    # The chief's callbacks may set a rate, or draw random numbers, with nothing amiss.
+    rates = set(map(id, _rates(model)))
+    for position, worker in unlike if root == 0 and model not in _warned else ():
+        variable = variables[position]
+        if id(variable) not in rates and variable.name != "seed_generator_state":
+            _warned.add(model)
+            logger.warning(
+                "Variable %r differs between worker 0 and worker %d, so all workers take the "
+                "chief's values. To do without this warning, load or set them on every worker.",
+                variable.path,
+                worker,
+            )
+            return
+
+
+def _settings(owner: Any) -> dict[str, Any]:
+    """An optimizer's or schedule's class and plain attributes. `get_config` need not exist."""
+    settings = {"class": type(owner).__name__}
+    for name, value in vars(owner).items():
+        if isinstance(value, keras.optimizers.schedules.LearningRateSchedule):
+            settings |= {f"learning_rate.{key}": item for key, item in _settings(value).items()}
+        elif not name.startswith("_") and name not in ("built", "name") and _is_plain(value):
+            settings[name] = repr(value)
+    return settings
+
+
+def _is_plain(value: Any) -> bool:
+    return all(isinstance(v, (int, float, str, type(None))) for v in keras.tree.flatten(value))
+
+
+def _check_settings(workers: Workers, optimizers: list[Any]) -> None:
+    own = {f"{i} {k}": v for i, o in enumerate(optimizers) for k, v in _settings(o).items()}
+    rows = workers.gather_bytes("the comparison of optimizers", json.dumps(own).encode())
+    chiefs = json.loads(rows[0])
+    for worker, theirs in enumerate(map(json.loads, rows)):
+        for key in chiefs | theirs:
+            if chiefs.get(key) != theirs.get(key):
+                raise ValueError(
+                    f"The optimizer's {key.partition(' ')[2]} is {chiefs.get(key, 'not set')} on "
+                    f"worker 0 and {theirs.get(key, 'not set')} on worker {worker}, so they would "
+                    "train different models. Give every worker the same optimizer."
+                )
+
+
+class Agreement(keras.callbacks.Callback):
+    """Runs after the user's callbacks, and passes what they did on to the other workers."""
+
+    def __init__(self, workers: Workers, model: Any, callbacks: list[Any]) -> None:
+        super().__init__()
+        self._workers, self._rates = workers, _rates(model)
+        self.set_model(model)
+        # Reading a rate would make the host wait for a GPU, so only do so if it may have changed.
+        self._reads_each_step = any(
+            not is_default(getattr(callback, name))
+            for callback in callbacks
+            for name in _BATCH_METHODS
+        )
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        synchronize(self._workers, self.model, training=True)
+        self._rates = _rates(self.model)
+        self._workers.flags.on_unlike_digests = self._take_rates
+        self._announce_rates()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._reads_each_step:
+            self._announce_rates()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        stops = b"stop" if self.model.stop_training else b""
+        self.model.stop_training = any(self._workers.gather_bytes("the end of an epoch", stops))
+
+    def close(self) -> None:
+        self._workers.flags.digest, self._workers.flags.on_unlike_digests = 0, None
+
+    def _announce_rates(self) -> None:
+        digests = [agreement.digest(rate._value) for rate in self._rates]
+        self._workers.flags.digest = zlib.crc32(repr(digests).encode())
+
+    def _take_rates(self) -> None:
+        agreement.take_from(self._workers, [rate._value for rate in self._rates])
+        self._announce_rates()

@@ -1,0 +1,140 @@
+"""What all workers do at the start and the end of `fit`, `evaluate` and `predict`."""
+
+import contextlib
+import functools
+import inspect
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from strategies.cluster.report import logger
+from strategies.cross_device.workers import Workers
+from strategies.inputs.dataset import DistributedDataset
+from strategies.keras_support import adoption, agreement, alone, callbacks, steps
+from strategies.keras_support.ours import extended_of
+from strategies.keras_support.saving import read_accumulators
+from strategies.partitioning.report import users_line
+
+# The strategies that have several workers.
+jobs: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# The calls in progress. One that starts while there are any comes from a callback.
+_running: list[Any] = []
+
+
+def fit(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    extended = extended_of(self)
+    if extended is None:
+        is_plain = self._distribute_strategy is None and not tf.distribute.has_strategy()
+        if jobs and is_plain and not _averages(self):
+            _warn_of_training_alone()
+        return original(self, *args, **kwargs)
+    adoption.adopt(self)
+    if not extended._in_multi_worker_mode():
+        return original(self, *args, **kwargs)
+    workers = extended._collectives.workers
+    call = inspect.signature(original).bind(self, *args, **kwargs)
+    last = agreement.Agreement(workers, self, callbacks.given(call))
+    with _in_progress(self), contextlib.closing(last), callbacks.shared(workers, call, [last]):
+        history = original(*call.args, **call.kwargs)
+        agreement.synchronize(workers, self, training=True)
+        read_accumulators(extended, self)
+    return history
+
+
+def _averages(model: Any) -> bool:
+    """An `MpiAdamOptimizer` keeps the workers together with no strategy."""
+    return any(hasattr(o, "_finite_everywhere") for o in adoption.optimizers_of(model))
+
+
+@functools.cache
+def _warn_of_training_alone() -> None:
+    logger.warning(
+        "fit was called on a model that belongs to no strategy, so each worker trains its own copy "
+        "alone. To train one model together, create or compile it in `with strategy.scope():`."
+    )
+
+
+def evaluate(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    extended = extended_of(self)
+    if extended is None or kwargs.get("_use_cached_eval_dataset"):  # The validation in a `fit`.
+        return original(self, *args, **kwargs)
+    workers = extended._collectives.workers
+    call = inspect.signature(original).bind(self, *args, **kwargs)
+    with _started(workers, self, call, "evaluate"):
+        if alone.is_alone():
+            alone.keep_metrics_local(self)
+        if alone.is_alone() or workers.size == 1:
+            return original(self, *args, **kwargs)
+        with callbacks.shared(workers, call, []):
+            logs = original(*call.args, **call.kwargs)
+            read_accumulators(extended, self)
+        return logs
+
+
+def predict(original: Callable[..., Any], self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    extended = extended_of(self)
+    if extended is None:
+        return original(self, x, *args, **kwargs)
+    if isinstance(x, tf.data.Dataset):  # Any other policy would return the rows in another order.
+        options = tf.data.Options()
+        options.experimental_distribute.auto_shard_policy = (
+            tf.data.experimental.AutoShardPolicy.DATA
+        )
+        x = x.with_options(options)
+    call = inspect.signature(original).bind(self, x, *args, **kwargs)
+    own_batches = isinstance(x, DistributedDataset) and x._uncut() is None
+    with (
+        _started(extended._collectives.workers, self, call, "predict"),
+        steps.predicting(self, own_batches),
+    ):
+        return original(self, x, *args, **kwargs)
+
+
+def predict_on_batch(original: Callable[..., Any], self: Any, x: Any) -> Any:
+    """One worker may call it alone."""
+    with alone.working_alone() if extended_of(self) else contextlib.nullcontext():
+        return original(self, x)
+
+
+@contextlib.contextmanager
+def _started(
+    workers: Workers, model: Any, call: inspect.BoundArguments, name: str
+) -> Iterator[None]:
+    """Starts `evaluate` or `predict`: together, unless only some workers' callbacks call it."""
+    if workers.link is not None and (
+        alone.is_alone() or (_running and not _all_call(workers, name))
+    ):
+        if isinstance(call.arguments.get("x"), DistributedDataset):
+            raise ValueError(
+                f"Only some workers call {name} here, but a distributed dataset needs them all. "
+                "Pass the plain dataset, or call it on every worker."
+            )
+        with alone.working_alone(), workers.link.shared_work.busy():
+            yield
+        return
+    if model._distribute_strategy is not None:
+        adoption.adopt(model)
+    if workers.link is not None:
+        agreement.synchronize(workers, model, training=False)
+    with _in_progress(model):
+        yield
+
+
+def _all_call(workers: Workers, name: str) -> bool:
+    assert workers.link is not None
+    # The line tells a call that all make from one that the chief makes just before it.
+    place = os.path.basename(users_line()[1])
+    return workers.link.shared_work.has_company(f"{name} at {place}", workers.timeout)
+
+
+@contextlib.contextmanager
+def _in_progress(model: keras.Model) -> Iterator[None]:
+    _running.append(model)
+    try:
+        yield
+    finally:
+        _running.pop()
