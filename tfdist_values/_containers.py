@@ -189,6 +189,9 @@ class Mirrored(_Container):
     def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
         return tf.convert_to_tensor(self._nearest(), dtype=dtype, name=name)
 
+    def __getitem__(self, index: Any) -> Any:
+        return self._nearest()[index]
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.numpy(), dtype=dtype)
 

@@ -53,7 +53,8 @@ def next_seed(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
     is_plain = not isinstance(self.state.value, DistributedVariable)
     if view is not None and whole and view.joins_others and is_plain:
         # Made outside the scope, it may differ between workers, and their replicas share it.
-        own = tf.zeros_like(self.state) if replica.index else original(self, *args, **kwargs)
+        with view.internal():
+            own = tf.zeros_like(self.state) if replica.index else original(self, *args, **kwargs)
         return replica.reduce("FIRST", [own], "the seed")[0]
     seed = original(self, *args, **kwargs)
     if whole or replica.global_index == 0 or UPDATING in replica.modes:

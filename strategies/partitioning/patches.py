@@ -28,6 +28,7 @@ def install() -> None:
         (_tf.gradients_util, "_GradientsHelper", "ys xs", _graph_gradients),
         (_tf.constant_op, "_constant_impl", "value", _constant),
         (_tf.random_seed, "get_seed", "op_seed", _seeds),
+        (tf.random.Generator, "_preprocess_key", "self key", _generator_key),
     ):
         versions.wrap("TensorFlow", owner, name, parameters, wrapper)
 
@@ -94,6 +95,17 @@ def _constant(original: Callable[..., Any], value: Any, *args: Any, **kwargs: An
     return original(count.current(value), *args, **kwargs)
 
 
+def _generator_key(original: Callable[..., Any], generator: Any, key: tf.Tensor) -> tf.Tensor:
+    """A generator mixes the replica's number into its key, which is right only for own rows."""
+    view = current_view()
+    if view is None:
+        return original(generator, key)
+    if view.scope is not Scope.LOCAL:
+        return key
+    with view.replica.seeing(None):
+        return original(generator, key)
+
+
 def _seeds(original: Callable[..., Any], op_seed: Any) -> Any:
     """Replicas draw unlike numbers for their own rows, and like ones for the whole batch."""
     replica = current_replica()
@@ -103,9 +115,10 @@ def _seeds(original: Callable[..., Any], op_seed: Any) -> Any:
     if view is not None and view.scope is not Scope.LOCAL and view.seed is not None:
         place = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
         drawn = view.draws[place] = view.draws.get(place, -1) + (op_seed is None or place is None)
+        seeds = abs(view.seed[0]) % _MAX_SEED, (view.seed[1] + drawn) % _MAX_SEED
         if op_seed is not None and place is not None:
-            return view.seed[0] % _MAX_SEED or 1, op_seed % _MAX_SEED
-        seeds = view.seed[0] % _MAX_SEED, (view.seed[1] + drawn) % _MAX_SEED
+            first = seeds[0] if view.seed[0] >= 0 else _tf.random_seed.DEFAULT_GRAPH_SEED
+            seeds = first, op_seed % _MAX_SEED
         return seeds if any(seeds) else (0, _MAX_SEED)  # Two zeros would ask for a random seed.
     seed, seed2 = original(op_seed)
     if seed is None or replica.global_index == 0:

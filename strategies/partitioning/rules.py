@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from strategies.partitioning import sizes
-from strategies.partitioning.partition import Partition, length, select
+from strategies.partitioning.partition import Partition, length, select, zero_unless
 from strategies.partitioning.placements import Size
 
 
@@ -56,11 +56,13 @@ class Split(NamedTuple):
         inputs: The axis along which to divide each input. The others are needed whole.
         output: The outputs' divided axis, or None if the replicas' outputs add up.
         build: Computes the output from the first input, where the operation itself will not do.
+        shape: Computes a replica's first input, where that is the shape of the output.
     """
 
     inputs: Mapping[int, int]
     output: int | None
     build: Callable[[tf.Tensor], tf.Tensor] | None = None
+    shape: Callable[[], tf.Tensor] | None = None
 
 
 class _Unknown(Exception):
@@ -113,7 +115,7 @@ def _from_the_end(count: int) -> list[Hashable]:
 
 @_rule("""
     Abs Acos Acosh Add AddN AddV2 Angle ApproximateEqual AsString Asin Asinh Atan Atan2 Atanh
-    BesselI0e BesselI1e Betainc BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast Ceil CheckNumerics
+    BesselI0e BesselI1e Betainc BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast Ceil
     ClipByValue Complex ComplexAbs Conj Cos Cosh Digamma Div DivNoNan Elu Equal Erf Erfc Erfinv Exp
     Expm1 Floor FloorDiv FloorMod Greater GreaterEqual Identity Igamma Igammac Imag Inv Invert
     IsFinite IsInf IsNan LeakyRelu LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot
@@ -321,6 +323,9 @@ def _strided_slice(query: Query) -> Split | None:
     if query.position > 0:
         return None
     strides = query.constant(3)
+    if query.rank == 1 and _takes_first_entry(query):
+        # The gradient of `tf.recompute_grad` starts so, only to order its operations.
+        return query.alone(None, lambda local: zero_unless(query.partition.start == 0, local[:1]))
 
     def flags(name: str) -> list[bool]:
         return [bool(query.op.get_attr(f"{name}_mask") >> i & 1) for i in range(len(strides))]
@@ -338,6 +343,15 @@ def _strided_slice(query: Query) -> Split | None:
         source += taken
         target += skipped if ellipsis[i] else 1 if new[i] else not shrink[i]
     return query.alone(target + query.axis - source)
+
+
+def _takes_first_entry(query: Query) -> bool:
+    """Whether the slice is `[:1]`, of numbers."""
+    op = query.op
+    masks = [op.get_attr(f"{n}_mask") for n in ("begin", "end", "ellipsis", "new_axis")]
+    if masks != [1, 0, 0, 0] or op.get_attr("shrink_axis_mask") or not op.inputs[0].dtype.is_floating:
+        return False
+    return query.constant(2).tolist() == query.constant(3).tolist() == [1]
 
 
 @_rule("Reshape")
@@ -440,6 +454,21 @@ def _scatter_sum(query: Query) -> Split | None:
     if query.position > 1 or query.axis >= shared or op.outputs[0].dtype.is_bool:
         return None
     return Split({0: query.axis, 1: query.axis}, None)
+
+
+@_rule("Conv2DBackpropInput Conv3DBackpropInputV2")
+def _transposed_convolution(query: Query) -> Split | None:
+    """Its first input is the output's shape."""
+    if (query.position, query.axis) != (2, 0):
+        return None
+    shape = query.sizes(0)
+    if len(shape) != query.rank:
+        return None
+    
+    def own_shape() -> tf.Tensor:
+        return _with_entry(shape, 0, query.partition.local_length(shape[0].value))
+
+    return Split({2: 0}, 0, shape=own_shape)
 
 
 # The inputs in which an operation is linear, so that a sum over the replicas can wait until after.

@@ -153,7 +153,7 @@ class Step:
         if self._seed >= 0:
             return self._seed, 0
         known = tf.nest.map_structure(lambda leaf: getattr(leaf, "shape", leaf), shapes)
-        return -self._seed, zlib.crc32(repr(known).encode())
+        return self._seed, zlib.crc32(repr(known).encode())
 
 
 def _read(leaf: Any) -> Any:

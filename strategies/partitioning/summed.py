@@ -39,7 +39,7 @@ class SummedVariables:
             self._parts[id(view.graph.capture(part.handle))] = part
         if view.region is not None:
             self._use_locally(part)
-        elif not view.lazy:
+        elif not view.lazy or part.dtype.is_bool:
             self.make_whole([part])
 
     def find(self, handle: Any) -> tf.Variable | None:
@@ -64,9 +64,10 @@ class SummedVariables:
             return
         with self._view.at_top_level():
             values = [part.read_value() for part in parts]
-            totals = self._replica.reduce("SUM", values, "the read of sync-on-read variables")
+            counts = [tf.cast(v, tf.int32) if v.dtype.is_bool else v for v in values]
+            totals = self._replica.reduce("SUM", counts, "the read of sync-on-read variables")
             for part, total in zip(parts, totals, strict=True):
-                part.assign(total, read_value=False)
+                part.assign(tf.cast(total, part.dtype), read_value=False)
                 self._whole[id(part.handle)] = part
                 self._latest.pop(id(part.handle), None)
 

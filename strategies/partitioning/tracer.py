@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from strategies.partitioning import partition as moves
 from strategies.partitioning import rules, sizes, tape
+from strategies.partitioning.effects import Effects, WithOutputs, calls
 from strategies.partitioning.partition import Partition
 from strategies.partitioning.placements import Alias, Partial, Rows, Sizes
 from strategies.partitioning.view import GlobalView, Origin, Plan, Scope
@@ -26,6 +27,8 @@ _EXTREMES = {"Max": "MAX", "Any": "MAX", "Min": "MIN", "All": "MIN"}
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 # Their results may differ between replicas that give them the same inputs.
 _UNREPEATABLE = ("EagerPyFunc", "PyFunc", "RngReadAndSkip", "Timestamp")
+# By the position of their last input, each entry of which they treat by itself.
+_STATEFUL_ON_ROWS = {"CheckNumerics": 0, "ResourceGather": 1}
 _MAY_SPLIT = frozenset(
     (*rules.RULES, *rules.LINEAR_IN_ALL, *rules.LINEAR_IN_FIRST, *sizes.OPERATIONS, *_SHAPES)
 )
@@ -35,7 +38,7 @@ _MAY_SPLIT = frozenset(
 def tracing(view: GlobalView) -> Iterator[None]:
     """Takes over the creation of this thread's operations in the view's graph, and no other."""
     graph = view.graph
-    if graph is None or not view.lazy:
+    if graph is None:
         yield
         return
     tracers = graph._tfdist_tracers = getattr(graph, "_tfdist_tracers", {})
@@ -54,19 +57,9 @@ def tracing(view: GlobalView) -> Iterator[None]:
             del graph._create_op_internal
 
 
-class _WithOutputs:
-    """An operation that has run on a replica's rows, with stand-ins for its outputs."""
-
-    def __init__(self, op: tf.Operation, outputs: list[tf.Tensor]) -> None:
-        self._op, self.outputs = op, outputs
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._op, name)
-
-
 class _Tracer:
     def __init__(self, view: GlobalView, create: Callable[..., tf.Operation]) -> None:
-        self._view, self._create = view, create
+        self._view, self._create, self._effects = view, create, Effects(view)
 
     def __call__(
         self,
@@ -85,8 +78,12 @@ class _Tracer:
                 op_type, tensors, dtypes, input_types, next(names, None), *args, **kwargs
             )
             self._redirect_control_inputs(op)
+            self._effects.order(op)
             return op
 
+        if not view.lazy:
+            is_alike = view.scope is Scope.GLOBAL
+            return self._effects.once(op_type, inputs, create) if is_alike else create(inputs)
         placed = any(map(view.placement, inputs))
         if view.scope is not Scope.GLOBAL:
             return create([self._leaked(t, op_type) for t in inputs] if placed else inputs)
@@ -104,7 +101,7 @@ class _Tracer:
         return (view.whole if view.region is None else view.shared)(tensor, op_type)
 
     def _redirect_control_inputs(self, op: tf.Operation) -> None:
-        if not op.graph._control_dependencies_stack:
+        if not op.graph._control_dependencies_stack or not self._view.lazy:
             return
         needed = op.control_inputs
         placements = [self._view.placement(c.outputs[0]) if c.outputs else None for c in needed]
@@ -122,8 +119,9 @@ class _Tracer:
         if parts and op_type in ("ReadVariableOp", *_WRITES):
             return self._on_summed_variable(op_type, parts[0], inputs, create)
         view.summed.make_whole(parts)
-        if op_type == "ResourceGather" and isinstance(view.placement(inputs[1]), Rows):
-            return self._look_up_rows(inputs, create)
+        index = _STATEFUL_ON_ROWS.get(op_type)
+        if index is not None and isinstance(rows := view.placement(inputs[index]), Rows):
+            return self._on_rows_alone([*inputs[:index], rows.local], rows, create)
         if op_type == "IdentityN" and "IdentityN" in view.graph._gradient_override_map:
             return tape.split_custom_gradient(view, create(inputs))
         if placed and op_type in _MAY_SPLIT:
@@ -132,9 +130,7 @@ class _Tracer:
                 return op
         view.sum_together(inputs)
         wholes = [view.whole(tensor, op_type) for tensor in inputs]
-        if op_type in _WRITES and view.replica.index > 0 and _is_plain_variable(inputs[0]):
-            return self._create("NoOp", [])  # The replicas of a worker share this variable.
-        return self._after_whole(create(wholes), wholes, inputs)
+        return self._after_whole(self._effects.once(op_type, wholes, create), wholes, inputs)
 
     def _on_summed_variable(
         self, op_type: str, part: tf.Variable, inputs: list[tf.Tensor], create: _Create
@@ -148,16 +144,13 @@ class _Tracer:
             view.summed.wrote(part)
         return op
 
-    def _look_up_rows(self, inputs: list[tf.Tensor], create: _Create) -> Any:
-        """Being stateful, this one would run even on stand-ins."""
-        view, (table, indices) = self._view, inputs
-        rows = view.placement(indices)
-        assert isinstance(rows, Rows)
-        op = create([table, rows.local])
-        if op.get_attr("batch_dims"):
+    def _on_rows_alone(self, inputs: list[tf.Tensor], rows: Rows, create: _Create) -> Any:
+        """A stateful operation would run even on stand-ins, so it is added only once."""
+        view, op = self._view, create(inputs)
+        if op.type == "ResourceGather" and op.get_attr("batch_dims"):
             view.retrace(Plan.WHOLE, "a gather from a variable with batch_dims")
         _record(op)
-        return _WithOutputs(op, [view.stand_in(Rows(op.outputs[0], rows.axis, rows.partition))])
+        return WithOutputs(op, [view.stand_in(Rows(op.outputs[0], rows.axis, rows.partition))])
 
     def _on_sizes(self, op: tf.Operation) -> bool:
         view, placements = self._view, list(map(self._view.placement, op.inputs))
@@ -205,6 +198,8 @@ class _Tracer:
         view.sum_together(op.inputs)
 
         def local(index: int) -> tf.Tensor:
+            if index == 0 and split.shape is not None:
+                return split.shape()
             if index in split.inputs:
                 return view.rows(op.inputs[index], split.inputs[index], partition, op.type)
             return view.shared(op.inputs[index], op.type)
@@ -260,7 +255,7 @@ class _Tracer:
         """Notes what the outputs of an operation that ran whole were computed from."""
         view = self._view
         origin = max(map(view.origin, inputs), default=Origin.WEIGHTS)
-        if any(attr.type in ("func", "list(func)") for attr in op.op_def.attr):
+        if calls(op.op_def):
             view.calls_functions, origin = True, max(origin, Origin.TOTAL)
         first_axis = self._first_axis(op, inputs)
         if "Random" in op.type or "TruncatedNormal" in op.type:
@@ -300,7 +295,7 @@ class _Tracer:
             return op
         _record(op)
         own = moves.zero_unless(view.replica.global_index == 0, found)
-        return _WithOutputs(op, [view.stand_in(Partial(own, whole=found))])
+        return WithOutputs(op, [view.stand_in(Partial(own, whole=found))])
 
 
 def _record(op: tf.Operation) -> tf.Operation:
@@ -309,8 +304,3 @@ def _record(op: tf.Operation) -> tf.Operation:
         attrs = [item for attr in op.op_def.attr for item in (attr.name, op.get_attr(attr.name))]
         tf.__internal__.record_gradient(op.type, list(op.inputs), tuple(attrs), op.outputs)
     return op
-
-
-def _is_plain_variable(handle: Any) -> bool:
-    outside = (outer for outer, inner in handle.graph.captures if inner is handle)
-    return any(not hasattr(outer, "_tfdist_component") for outer in outside)

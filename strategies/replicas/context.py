@@ -43,6 +43,19 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         self.at_finish: dict[str, Callable[[], None]] = {}
         super().__init__(run.strategy, self.global_index)
 
+    def __enter__(self) -> None:
+        super().__enter__()
+        _tf.summary_ops_v2._summary_state.is_recording_distribution_strategy = self._is_recording
+
+    def _is_recording(self) -> tf.Tensor:
+        """Only the first replica writes summaries, even where all take themselves for it."""
+        is_first = tf.constant(self.global_index == 0)
+        if self.view is None or not self.view.lazy:
+            return is_first
+        # Hidden from the trace, so that every replica joins in gathering what is written.
+        with self.view.internal():
+            return tf.raw_ops.PlaceholderWithDefault(input=is_first, shape=[])
+
     @property
     def devices(self) -> tuple[str, ...]:
         return (self.device,)

@@ -84,7 +84,10 @@ class VariableGroup:
     def _parcel(self, aggregations: Sequence[Any], values: Sequence[tf.Tensor]) -> parcel.Parcel:
         result = parcel.Parcel("the read of sync-on-read variables")
         for aggregation, value in zip(aggregations, values, strict=True):
-            parcel.add_dense(result, _OPS[aggregation.name], value, self.num_replicas)
+            # Keras gives a metric's flag the aggregation SUM too. It is set if any part is.
+            is_flag = aggregation.name == "SUM" and value.dtype.is_bool
+            op = "MAX" if is_flag else _OPS[aggregation.name]
+            parcel.add_dense(result, op, value, self.num_replicas)
         return result
 
 
