@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from strategies.cluster import heap
 from strategies.launcher.hosts import free_loopback_addresses
+from strategies.runtime import allocator
 
 WORKER = str(Path(__file__).with_name("worker.py"))
 MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
@@ -36,7 +36,7 @@ def run(system: str, jobs: Sequence[str], *options: str, horovod: str = "") -> d
         launch = [f"{horovod}/bin/mpiexec", "-n", "2", f"{horovod}/bin/python"]
         return collect([([*launch, *command[1:]], settings)])
     if name == "limit":  # With our allocator settings, which would otherwise flatter us.
-        settings = {variable: str(value) for variable, (_, value) in heap.SETTINGS.items()}
+        settings = {variable: str(value) for variable, (_, value) in allocator.SETTINGS.items()}
         return collect([([MPIEXEC, "-n", "2", *command], settings)])
     if how.startswith("devices="):
         return collect([([*command, f"--{how}"], {})])

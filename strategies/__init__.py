@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from strategies import mpi
-    from strategies.cross_device.choices import (
+    from strategies.collectives.cross_device_ops import (
         HierarchicalCopyAllReduce,
         NcclAllReduce,
         ReductionToOneDevice,
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from strategies.mirrored import MirroredStrategy
     from strategies.multi_worker import MultiWorkerMirroredStrategy
     from strategies.partitioning.wrappers import per_replica, whole_batch
-    from strategies.statistics import moments
+    from strategies.replicas.moments import moments
     from strategies.tpu import TPUStrategy
 
 __all__ = [
@@ -31,13 +31,13 @@ __all__ = [
 
 # Loaded on first use, so that the `tfdist` command starts without TensorFlow.
 _MODULES = {
-    "HierarchicalCopyAllReduce": "cross_device.choices",
+    "HierarchicalCopyAllReduce": "collectives.cross_device_ops",
     "MirroredStrategy": "mirrored",
     "MultiWorkerMirroredStrategy": "multi_worker",
-    "NcclAllReduce": "cross_device.choices",
-    "ReductionToOneDevice": "cross_device.choices",
+    "NcclAllReduce": "collectives.cross_device_ops",
+    "ReductionToOneDevice": "collectives.cross_device_ops",
     "TPUStrategy": "tpu",
-    "moments": "statistics",
+    "moments": "replicas.moments",
     "per_replica": "partitioning.wrappers",
     "whole_batch": "partitioning.wrappers",
 }

@@ -6,18 +6,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies import devices as device_names
-from strategies import keras_support, tracing
-from strategies.cluster import heap
-from strategies.cross_device import parcel
-from strategies.cross_device.choices import choose_algorithm
-from strategies.cross_device.collectives import Collectives
-from strategies.cross_device.workers import Workers
+from strategies import keras_support
+from strategies.cluster import devices as device_names
+from strategies.collectives import request
+from strategies.collectives.communicator import Collectives
+from strategies.collectives.cross_device_ops import choose_algorithm
+from strategies.collectives.host import Workers
 from strategies.extended import Extended
 from strategies.partitioning import patches
 from strategies.partitioning.view import current_view
-from strategies.reductions import copy_to
 from strategies.replicas.count import ReplicaCount
+from strategies.replicas.cross_replica import copy_to
+from strategies.runtime import allocator, tracing
 from tfdist_values import _tf
 
 
@@ -49,7 +49,7 @@ class SynchronousStrategy(tf.distribute.Strategy):
         bytes_per_pack = getattr(options, "bytes_per_pack", 0)
         collectives = Collectives(local, members, workers, algorithm, bytes_per_pack)
         if workers.size > 1 or (len(local) > 1 and not all(map(device_names.is_gpu, local))):
-            heap.keep_freed_memory()
+            allocator.keep_freed_memory()
         super().__init__(Extended(self, collectives, cluster_resolver))
         if workers.size > 1:
             keras_support.note_job(self)
@@ -116,7 +116,7 @@ class SynchronousStrategy(tf.distribute.Strategy):
             axis: An axis or several. A MEAN along them weighs every element equally.
         """
         self._require_cross_replica("reduce", "all_reduce")
-        op = parcel.reduce_op_name(reduce_op)
+        op = request.reduce_op_name(reduce_op)
         return self._to_caller(self.extended._reductions.reduce(op, value, axis)[0])
 
     def gather(self, value: Any, axis: int) -> Any:

@@ -10,14 +10,14 @@ from typing import Any, NoReturn
 import numpy as np
 import tensorflow as tf
 
-from strategies.cross_device import parcel
-from strategies.cross_device.collectives import Collectives
+from strategies.collectives import request
+from strategies.collectives.communicator import Collectives
 from strategies.inputs import dataset as inputs
-from strategies.reductions import Reductions
 from strategies.replicas.context import current_replica
+from strategies.replicas.cross_replica import Reductions
 from strategies.replicas.run import Run
+from strategies.runtime.unwrapping import container_of, unwrapped
 from strategies.variables.creation import VariableFactory
-from strategies.variables.wrappers import container_of, unwrapped
 from tfdist_values import DistributedVariable, Mirrored, PerReplica, _tf, regroup, select_replica
 
 _serials = itertools.count()
@@ -208,7 +208,7 @@ class Extended(tf.distribute.StrategyExtended):
         """Does `reduce_to` for each pair, in one exchange."""
         _tf.distribute_lib._require_cross_replica_or_default_context_extended(self)
         pairs = list(value_destination_pairs)
-        op = parcel.reduce_op_name(reduce_op)
+        op = request.reduce_op_name(reduce_op)
         by_replica = self._reductions.reduce(op, [value for value, _ in pairs], None, options)
         return [
             value

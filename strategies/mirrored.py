@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from strategies.base import SynchronousStrategy
-from strategies.cluster.timeout import resolve_timeout
-from strategies.cross_device.workers import Workers
+from strategies.collectives.host import Workers
+from strategies.health.timeout import resolve_timeout
 
 
 class MirroredStrategy(SynchronousStrategy):

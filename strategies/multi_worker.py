@@ -5,15 +5,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies import files, versions
 from strategies.base import SynchronousStrategy
-from strategies.cluster import join
+from strategies.checkpoint import atomic_writes
+from strategies.cluster.devices import is_gpu
 from strategies.cluster.discovery import discover
 from strategies.cluster.membership import Membership
-from strategies.cluster.timeout import resolve_timeout
-from strategies.cross_device.compression import find_compression
-from strategies.cross_device.workers import Workers
-from strategies.devices import is_gpu
+from strategies.collectives.compression import find_compression
+from strategies.collectives.host import Workers
+from strategies.health.timeout import resolve_timeout
+from strategies.runtime import versions
+from strategies.transport import join
 
 
 class MultiWorkerMirroredStrategy(SynchronousStrategy):
@@ -56,7 +57,7 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
             if all(workers.gather_bytes("start-up", b"GPU" if on_gpus else b"")):
                 join.start_server(membership, seconds)  # NCCL's ranks meet through it.
         if workers.size > 1:
-            files.share_checkpoints(workers)
+            atomic_writes.share_checkpoints(workers)
         resolver = cluster_resolver or _resolver(membership, workers)
         super().__init__(workers, devices, None, communication_options, resolver, sync_batch_norm)
 

@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 import tfdist_values
-from strategies import versions
-from strategies.variables.wrappers import container_of
+from strategies.runtime import versions
+from strategies.runtime.unwrapping import container_of
 from tfdist_values import _context, _tf
 from tfdist_values._autograph import unconverted
 

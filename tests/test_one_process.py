@@ -19,9 +19,9 @@ import jobs
 import strategies
 from cases.keras_cases import compiled, flat, mlp, regression, sgd, train
 from cases.strategy_cases import context, replica_id
-from strategies import versions
 from strategies.inputs.dataset import DistributedDataset
 from strategies.keras_support import hooks
+from strategies.runtime import versions
 
 MODES = (("eager", lambda function: function), ("traced", tf.function))
 

@@ -7,8 +7,8 @@ from absl.testing import parameterized
 
 import jobs
 from cases.keras_cases import WIDTH, compiled, regression, train
-from strategies.cross_device import encoding
-from strategies.inputs import layout
+from strategies.collectives import encoding
+from strategies.inputs import batch_spec
 
 
 def pick(rng, *choices):
@@ -55,7 +55,7 @@ class PropertyTest(parameterized.TestCase):
         for _ in range(30):
             rows, replicas = int(rng.integers(0, 20)), int(rng.integers(1, 6))
             by_worker = [
-                [layout.share(tf.range(rows), r, replicas, worker) for r in range(replicas)]
+                [batch_spec.share(tf.range(rows), r, replicas, worker) for r in range(replicas)]
                 for worker in range(replicas)
             ]
             for shares in by_worker:

@@ -1,1 +1,1 @@
-"""Who the workers are, how they start, and what watches over them."""
+"""Who the workers are, and which devices each one uses."""

@@ -10,8 +10,9 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 
-from strategies.cluster import report, timeout
 from strategies.cluster.addresses import split_address
+from strategies.health import timeout
+from strategies.runtime import logs
 
 
 def probe(address: str) -> bool | None:
@@ -74,5 +75,5 @@ if __name__ == "__main__":
     # Standard input ends when the worker does.
     if not select.select([sys.stdin], [], [], seconds)[0]:
         down = [index for index, address in enumerate(sys.argv[2:]) if not probe(address)]
-        absent = report.name_all("worker", down) or "the network"
-        report.logger.warning(timeout.warning_message(seconds, "start-up", absent))
+        absent = logs.name_all("worker", down) or "the network"
+        logs.logger.warning(timeout.warning_message(seconds, "start-up", absent))

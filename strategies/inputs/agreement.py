@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from strategies.cross_device.workers import Workers
+from strategies.collectives.host import Workers
 from strategies.inputs import stages
 
 

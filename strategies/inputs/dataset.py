@@ -7,13 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies.cross_device.collectives import Collectives
-from strategies.inputs import layout as batches
-from strategies.inputs import sharding
-from strategies.inputs.feeds import Feed, GlobalBatches, ReplicaBatches, WholeBatches
+from strategies.collectives.communicator import Collectives
+from strategies.inputs import batch_spec as batches
+from strategies.inputs import shard_policy
+from strategies.inputs.batch_spec import Layout
+from strategies.inputs.inspection import Pipeline
 from strategies.inputs.iterator import DistributedIterator
-from strategies.inputs.layout import Layout
-from strategies.inputs.pipeline import Pipeline
+from strategies.inputs.sharding import Feed, GlobalBatches, ReplicaBatches, WholeBatches
 from tfdist_values import _tf
 
 _Transform = Callable[[tf.data.Dataset], tf.data.Dataset]
@@ -24,7 +24,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
 
     def __init__(
         self,
-        shards: sharding.Shards,
+        shards: shard_policy.Shards,
         pipeline: Pipeline,
         transformed: Callable[[_Transform], "DistributedDataset"],
     ) -> None:
@@ -103,7 +103,7 @@ def distribute(
     if _per_replica(options):
         raise ValueError("PER_REPLICA input needs strategy.distribute_datasets_from_function.")
     pipeline = Pipeline(dataset)
-    shards = sharding.share_out(
+    shards = shard_policy.share_out(
         dataset, pipeline, collectives, options or tf.distribute.InputOptions()
     )
     return DistributedDataset(
@@ -134,15 +134,18 @@ def from_function(
 def _from_datasets(
     datasets: list[tf.data.Dataset], collectives: Collectives, options: Any
 ) -> DistributedDataset:
-    layout, lengths = Layout(datasets[0].element_spec), list(map(sharding.cardinality, datasets))
+    layout, lengths = (
+        Layout(datasets[0].element_spec),
+        list(map(shard_policy.cardinality, datasets)),
+    )
     endless = set(lengths) == {tf.data.INFINITE_CARDINALITY}
     steps = tf.data.INFINITE_CARDINALITY if endless else tf.data.UNKNOWN_CARDINALITY
     if collectives.workers.size == 1 and min(lengths) >= 0:
         steps = math.ceil(max(lengths) * len(datasets) / len(collectives.devices))
     feed = ReplicaBatches(collectives, layout, endless)
-    route = sharding.prepared(feed, list(map(layout.flatten, datasets)), 0, options)
+    route = shard_policy.prepared(feed, list(map(layout.flatten, datasets)), 0, options)
     return DistributedDataset(
-        sharding.Shards(feed, int(steps), {sharding.PLAIN: lambda: route}),
+        shard_policy.Shards(feed, int(steps), {shard_policy.PLAIN: lambda: route}),
         Pipeline(datasets[0]),
         lambda transform: _from_datasets(list(map(transform, datasets)), collectives, options),
     )

@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from strategies.inputs import closing
-from strategies.inputs.feeds import Feed
-from strategies.inputs.sharding import PLAIN
+from strategies.inputs.shard_policy import PLAIN
+from strategies.inputs.sharding import Feed
 from tfdist_values import _tf
 
 

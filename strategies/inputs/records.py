@@ -10,12 +10,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies.cross_device.collectives import Collectives
+from strategies.collectives.communicator import Collectives
+from strategies.inputs import batch_spec as batches
 from strategies.inputs import graphs, stages
-from strategies.inputs import layout as batches
 from strategies.inputs.agreement import Agreement, agree
-from strategies.inputs.layout import Layout
-from strategies.inputs.pipeline import Pipeline
+from strategies.inputs.batch_spec import Layout
+from strategies.inputs.inspection import Pipeline
 from strategies.inputs.plan import Division, Plan
 from tfdist_values import _tf
 

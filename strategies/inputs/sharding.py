@@ -1,260 +1,283 @@
-"""Decides how a dataset of global batches is shared out among the workers."""
+"""The ways in which a worker's pipeline feeds its replicas.
 
-import dataclasses
+A feed's pipeline never ends: after the data come fillers, marked as such. A worker can then
+always take a step's input and learn from the others whether there is a step at all.
+"""
+
+import abc
 import functools
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from strategies.cluster.report import logger
-from strategies.cross_device.collectives import Collectives
-from strategies.cross_device.workers import Workers
-from strategies.inputs import agreement, feeds, stages
-from strategies.inputs import layout as batches
-from strategies.inputs.feeds import Feed, GlobalBatches, ReplicaBatches
-from strategies.inputs.layout import Layout
-from strategies.inputs.pipeline import Pipeline, names_digest, sharded
-from strategies.inputs.plan import Division, IndivisibleError, Plan, make_plan
-from strategies.inputs.record_feeds import JoinedBatches, OwnShares
-from strategies.inputs.records import Records, own_cache
+from strategies.collectives import encoding
+from strategies.collectives.communicator import Collectives
+from strategies.inputs import batch_spec as batches
+from strategies.inputs.batch_spec import Layout
+from strategies.inputs.inspection import Pipeline
+from strategies.replicas.cross_replica import copy_to
+from strategies.runtime.logs import logger
+from tfdist_values import PerReplica, PerReplicaSpec
 
-_Policy = tf.data.experimental.AutoShardPolicy
-Route = tuple[Feed, Sequence[tf.data.Dataset]]
-
-# The names of routes. Iterator checkpoints hold them, so they must not change.
-PLAIN, _RECORDS, _UNDIVIDED, _IDLE = "iterator", "records", "undivided", "idle"
+OWN_DATA = (
+    "Give every worker the same data. If each is meant to have its own, set the dataset's "
+    "auto_shard_policy to OFF, or use strategy.distribute_datasets_from_function."
+)
+# The mark of a worker that leaves the reading of a batch to the chief.
+IDLE = -1
 
 
-@dataclasses.dataclass
-class Shards:
-    """This worker's way to its input.
+def padded(elements: tf.data.Dataset | None, mark: int, specs: Any, buffer: int) -> tf.data.Dataset:
+    """Returns `elements`, which are (is data, mark, values of `specs`), then endless fillers."""
 
-    Attributes:
-        feed: What turns the pipeline's elements into steps.
-        steps: Their number, or tf.data's constant for an infinite or unknown number.
-        routes: By name, what makes each version of the pipeline that an iterator may read.
-        choose: Names the route for a new iterator. It may be a collective.
-    """
+    def filler(_: Any) -> tuple[Any, ...]:
+        return False, tf.constant(mark, tf.int64), tf.nest.map_structure(batches.filler, specs)
 
-    feed: Feed
-    steps: int
-    routes: dict[str, Callable[[], Route]]
-    choose: Callable[[], str] = lambda: PLAIN
+    fillers = tf.data.Dataset.range(1).map(filler).repeat()
+    return (fillers if elements is None else elements.concatenate(fillers)).prefetch(buffer)
 
 
-def share_out(
-    dataset: tf.data.Dataset, pipeline: Pipeline, collectives: Collectives, options: Any
-) -> Shards:
-    """Follows the dataset's `auto_shard_policy`. This makes no exchange."""
-    Layout(dataset.element_spec).require_rows()
-    workers = collectives.workers
-    if workers.size == 1:
-        return _everything(dataset, collectives, options)
-    policy = dataset.options().experimental_distribute.auto_shard_policy
-    if policy == _Policy.OFF:
-        return _own(dataset, 0, collectives, options)
-    if policy == _Policy.HINT:
-        shard = sharded(_with_own_caches(dataset, workers), policy, workers.size, workers.index)
-        return _own(shard, 0, collectives, options)
-    if policy == _Policy.FILE:
-        return _by_file(dataset, pipeline, collectives, options)
-    try:
-        plan = make_plan(dataset) if policy == _Policy.AUTO else None
-    except IndivisibleError as error:
-        _warn_undivided(str(error))
-        plan = None
-    if plan is None:
-        shards = _everything(dataset, collectives, options)
-    else:
-        if reason := plan.shared_work():
-            _warn_undivided(reason)
-        shards = _by_record(plan, Records(plan, pipeline, collectives), collectives, options)
-    if policy == _Policy.AUTO:
-        _add_file_route(shards, dataset, pipeline, collectives, options)
-    return shards
-
-
-def prepared(
-    feed: Feed, leaves: Sequence[tf.data.Dataset], mark: int | None, options: Any
-) -> Route:
-    feed.to_device = options.experimental_fetch_to_device
-    return feed, [feed.prepare(dataset, mark, _buffer(feed, options)) for dataset in leaves]
-
-
-def cardinality(dataset: tf.data.Dataset) -> int:
-    known = tf.get_static_value(dataset.cardinality())
-    return int(tf.data.UNKNOWN_CARDINALITY if known is None else known)
-
-
-def _retyped(dataset: tf.data.Dataset, spec: Any) -> tf.data.Dataset:
-    return tf.data.experimental.from_variant(tf.data.experimental.to_variant(dataset), spec)
-
-
-def _buffer(feed: Feed, options: Any) -> int:
-    each = len(feed._collectives.devices) if isinstance(feed, ReplicaBatches) else 1
-    return each * options.experimental_per_replica_buffer_size
-
-
-@functools.cache
-def _warn_undivided(reason: str) -> None:
-    logger.warning(
-        "Every worker parses all of a dataset's records, because %s. The batches are those of one "
-        "device. To parse less, move that stage or set auto_shard_policy to FILE. DATA silences "
-        "this.",
-        reason,
+def unlike_lists(worker: int) -> ValueError:
+    return ValueError(
+        f"worker 0 and worker {worker} list different files, or in another order, so they cannot "
+        f"share them out. Sort the names. {OWN_DATA}"
     )
 
 
-def _everything(dataset: tf.data.Dataset, collectives: Collectives, options: Any) -> Shards:
-    """Every worker runs the whole pipeline, but only the chief while that would write files."""
-    workers, layout = collectives.workers, Layout(dataset.element_spec)
-    feed = GlobalBatches(collectives, layout)
-    route = prepared(feed, [layout.flatten(dataset)], None if workers.size > 1 else 0, options)
-    shards = Shards(feed, cardinality(dataset), {PLAIN: lambda: route})
-    found = list(stages.walk(dataset)) if workers.index > 0 else []
-    caches = list(filter(None, map(stages.cache_file, found)))
-    has_snapshot = "Snapshot" in map(stages.kind, found)
-    if caches or has_snapshot:
-        fillers = feeds.padded(None, feeds.IDLE, layout.specs, 1)
-        idle = _retyped(fillers, route[1][0].element_spec)  # A filler's own shapes are narrower.
-        shards.routes[_IDLE] = lambda: (feed, [idle])
-        shards.choose = lambda: (
-            PLAIN if all(map(stages.is_filled, caches)) and not has_snapshot else _IDLE
+class Feed(abc.ABC):
+    """Holds no data, so all datasets of one kind share their traces."""
+
+    def __init__(self, collectives: Collectives, layout: Layout, specs: Sequence[Any]) -> None:
+        self._collectives, self.workers = collectives, collectives.workers
+        self.layout, self._specs = layout, tuple(specs)
+        self._name = f"the next batch of {', '.join(spec.dtype.name for spec in specs)}"
+        self.to_device = True
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and other._identity() == self._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[Any, ...]:
+        return (self._collectives, self._specs, repr(self.layout.structure), self.to_device)
+
+    def prepare(self, leaves: tf.data.Dataset, mark: int | None, buffer: int) -> tf.data.Dataset:
+        """Returns (is data, mark, leaves) for ever. With no `mark`, it is their fingerprint."""
+
+        def marked(*values: Any) -> tuple[Any, ...]:
+            stamp = batches.fingerprint(values) if mark is None else tf.constant(mark, tf.int64)
+            return True, stamp, values
+
+        return padded(leaves.map(marked), mark or 0, self._specs, buffer)
+
+    @functools.cached_property
+    def element_spec(self) -> Any:
+        by_leaf = zip(*self._share_specs(), strict=True)
+        return self.layout.nest([s[0] if len(s) == 1 else PerReplicaSpec(*s) for s in by_leaf])
+
+    def element(self, shares: Sequence[Sequence[Any]]) -> Any:
+        devices = self._collectives.devices
+        if self.to_device and (len(devices) > 1 or "CPU" not in devices[0]):
+            shares = [copy_to(d, list(leaves)) for d, leaves in zip(devices, shares, strict=True)]
+        by_leaf = zip(*shares, strict=True)
+        return self.layout.nest([v[0] if len(v) == 1 else PerReplica(v) for v in by_leaf])
+
+    @abc.abstractmethod
+    def _share_specs(self) -> Sequence[Sequence[Any]]:
+        """The specs of each local replica's leaves."""
+
+    @abc.abstractmethod
+    def read(self, iterators: Sequence[Any], serial: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        """Returns whether there is a step, and each local replica's leaves for it."""
+
+    def _on_host(
+        self, function: Any, header: list[tf.Tensor], values: Any, specs: Any
+    ) -> tuple[tf.Tensor, Any]:
+        """Calls `function(*header, arrays)`, which returns whether to go on, and new arrays."""
+        pieces = tf.nest.flatten(values, expand_composites=True)
+
+        def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
+            going_on, results = function(*arrays[: len(header)], arrays[len(header) :])
+            return [np.asarray(going_on and not self.workers.flags.stopped), *results]
+
+        dtypes = [tf.bool, *(piece.dtype for piece in pieces)]
+        going_on, *results = self.workers.on_host("next batch", call, header + pieces, dtypes)
+        if not tf.executing_eagerly():
+            going_on.set_shape([])
+            results = [tf.ensure_shape(r, p.shape) for r, p in zip(results, pieces, strict=True)]
+        # An eager sparse value would insist on its own shape, where the result is another's batch.
+        structure = specs if tf.executing_eagerly() else values
+        return going_on, tf.nest.pack_sequence_as(structure, results, expand_composites=True)
+
+
+class GlobalBatches(Feed):
+    """Every worker reads each global batch, and keeps its replicas' rows.
+
+    Where their batches differ, as after an unseeded shuffle, all use the chief's.
+    """
+
+    def __init__(self, collectives: Collectives, layout: Layout) -> None:
+        layout.require_rows()
+        super().__init__(collectives, layout, layout.specs)
+
+    def uncut(self) -> "WholeBatches":
+        """Returns a feed that reads the same pipeline, and yields whole batches."""
+        return WholeBatches(self._collectives, self.layout)
+
+    def _replicas(self) -> range:
+        first = self._collectives.first_replica
+        return range(first, first + len(self._collectives.devices))
+
+    def _share_specs(self) -> Sequence[Sequence[Any]]:
+        def spec_of(spec: Any, replica: int) -> Any:
+            rows = spec.shape[0] if spec.shape.rank else None
+            if rows is not None:
+                count = self._collectives.num_replicas
+                rows = rows // count + (replica < rows % count)
+            return batches.with_rows(spec, rows)
+
+        return [[spec_of(spec, replica) for spec in self._specs] for replica in self._replicas()]
+
+    def read(self, iterators: Sequence[Any], serial: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        is_data, mark, leaves = iterators[0].get_next()
+        return self.share_out(is_data, mark, serial, leaves)
+
+    def share_out(
+        self, is_data: tf.Tensor, mark: tf.Tensor, serial: tf.Tensor, leaves: Any
+    ) -> tuple[tf.Tensor, Any]:
+        if self.workers.size > 1:
+            is_data, leaves = self._on_host(
+                self._agree, [is_data, mark, serial], leaves, self._specs
+            )
+        return is_data, self._cut(leaves)
+
+    def _cut(self, leaves: Any) -> list[list[Any]]:
+        count = self._collectives.num_replicas
+        return [[batches.share(v, r, count) for v in leaves] for r in self._replicas()]
+
+    def _states(self, is_data: np.ndarray, mark: np.ndarray | int) -> np.ndarray:
+        """Returns (is data, mark) for each worker, and passes their flags round."""
+        with self.workers.exchange(self._name) as wire:
+            mine = np.array([is_data, mark, self.workers.flags.encode()], np.int64)
+            states = wire.gather(mine.view(np.uint8)).view(np.int64)
+        self.workers.flags.receive(states[:, 2].tolist())
+        return states[:, :2]
+
+    def _agree(
+        self, is_data: np.ndarray, mark: np.ndarray, serial: np.ndarray, arrays: list[np.ndarray]
+    ) -> tuple[bool, list[np.ndarray]]:
+        pipeline = Pipeline.find(int(serial))
+        # Batches from one cache are alike even if the workers' own data is not.
+        unchecked = self.workers.index > 0 and pipeline.has_file_cache
+        states = self._states(
+            is_data, IDLE if unchecked and not pipeline.sources_compared else mark
         )
-    return shards
+        if (states == states[0]).all():
+            return bool(is_data), arrays
+        self._check_same_data(pipeline, states[:, 0], IDLE in states[:, 1])
+        return bool(states[0, 0]), self.workers.broadcast_arrays("the chief's batch", arrays)
+
+    def _check_same_data(self, pipeline: Pipeline, have_data: np.ndarray, idle: bool) -> None:
+        if not pipeline.sources_compared:
+            digests = self.workers.gather_bytes("the comparison of datasets", pipeline.digests())
+            for worker, theirs in enumerate(digests):
+                if theirs[:8] != digests[0][:8]:
+                    raise ValueError(
+                        f"worker 0 and worker {worker} hold different data, so rows would be lost "
+                        f"when each global batch is shared out. {OWN_DATA}"
+                    )
+            pipeline.sources_compared = True
+            if idle and pipeline.has_python_source:
+                logger.warning("Only the chief fills the cache, so all use its rows. %s", OWN_DATA)
+            elif len(set(digests)) > 1:
+                logger.warning("The workers' files differ, so all use the chief's. %s", OWN_DATA)
+            elif not idle and (pipeline.has_python_source or not pipeline.is_random):
+                logger.warning("The workers' batches differ, so all use the chief's. %s", OWN_DATA)
+        if not have_data.all() and not pipeline.is_random and not idle:
+            raise ValueError(
+                f"The data of worker {have_data.argmin()} ended before that of worker "
+                f"{have_data.argmax()}, so they hold different data. {OWN_DATA}"
+            )
 
 
-def _own(shard: tf.data.Dataset, mark: int, collectives: Collectives, options: Any) -> Shards:
-    """Each worker has global batches of its own."""
-    layout = Layout(shard.element_spec)
-    feed = ReplicaBatches(collectives, layout, endless=False)
-    route = prepared(feed, [_in_shares(layout.flatten(shard), collectives)], mark, options)
-    endless = cardinality(shard) == tf.data.INFINITE_CARDINALITY
-    steps = tf.data.INFINITE_CARDINALITY if endless else tf.data.UNKNOWN_CARDINALITY
-    return Shards(feed, int(steps), {PLAIN: lambda: route})
+class WholeBatches(GlobalBatches):
+    """Yields each global batch uncut and on the host, for a consumer that splits it itself."""
+
+    @functools.cached_property
+    def element_spec(self) -> Any:
+        return self.layout.nest(self._specs)
+
+    def element(self, shares: Sequence[Sequence[Any]]) -> Any:
+        return self.layout.nest(shares[0])
+
+    def _cut(self, leaves: Any) -> list[list[Any]]:
+        return [list(leaves)]
 
 
-def _by_file(
-    dataset: tf.data.Dataset, pipeline: Pipeline, collectives: Collectives, options: Any
-) -> Shards:
-    workers, names = collectives.workers, pipeline.file_names(any_stage=True)
-    if names is None:
-        raise ValueError(
-            "auto_shard_policy is FILE, but the dataset does not start from a list of files that "
-            "it reads. Use AUTO or DATA."
-        )
-    if len(names) < workers.size:
-        _warn_undivided(f"it has {len(names)} file(s) for {workers.size} workers")
-        return _everything(dataset, collectives, options)
-    shard = sharded(_with_own_caches(dataset, workers), _Policy.FILE, workers.size, workers.index)
-    shards = _own(shard, names_digest(names), collectives, options)
+class ReplicaBatches(Feed):
+    """Each worker has data of its own, in batches for one replica.
 
-    @functools.cache
-    def choose() -> str:
-        keys = agreement.file_keys(pipeline.listed_files())
-        digests = agreement.gather(workers, "a list of files", zlib.crc32(ascii(keys).encode()))
-        for worker, digest in enumerate(digests):
-            if digest != digests[0]:
-                raise feeds.unlike_lists(worker)
-        return PLAIN
+    A replica that has run out gets empty batches until all have.
+    """
 
-    shards.choose = choose
-    return shards
+    def __init__(self, collectives: Collectives, layout: Layout, endless: bool) -> None:
+        may_be_empty = not endless and collectives.num_replicas > 1
+        specs = [batches.with_rows(s, None) if may_be_empty else s for s in layout.specs]
+        super().__init__(collectives, layout, specs)
 
+    def _share_specs(self) -> Sequence[Sequence[Any]]:
+        return [self._specs] * len(self._collectives.devices)
 
-def _by_record(plan: Plan, records: Records, collectives: Collectives, options: Any) -> Shards:
-    whole = [*plan.common, *plan.divided, *plan.final][-1]
-    layout, count = Layout(whole.element_spec), collectives.num_replicas
-    feed: Feed
-    if plan.division is Division.SHARES:
-        rows = layout.specs[0].shape[0] if layout.specs[0].shape.rank else None
-        each = rows // count if rows is not None and rows % count == 0 else None
-        layout = Layout(layout.nest([batches.with_rows(spec, each) for spec in layout.specs]))
-        feed, mark = (
-            OwnShares(collectives, layout, endless=each is not None),
-            collectives.first_replica,
-        )
-    else:
-        feed = JoinedBatches(collectives, layout, records.layout, plan.final)
-        mark = collectives.workers.index
-    feed.to_device = options.experimental_fetch_to_device
-
-    @functools.lru_cache(maxsize=1)
-    def route(elements: tf.data.Dataset) -> Route:
-        if isinstance(feed, OwnShares):  # Only here is it known whether the shares have one size.
-            elements = _retyped(elements, (*elements.element_spec[:2], feed._specs))
-        specs = elements.element_spec[2]
-        # The user's own prefetch now holds unparsed records, so this one is a step longer.
-        return feed, [feeds.padded(elements, mark, specs, 2 * _buffer(feed, options))]
-
-    steps = cardinality([*plan.common, *plan.divided][-1])
-    return Shards(feed, steps, {_RECORDS: lambda: route(records.dataset())}, lambda: _RECORDS)
-
-
-def _add_file_route(
-    shards: Shards,
-    dataset: tf.data.Dataset,
-    pipeline: Pipeline,
-    collectives: Collectives,
-    options: Any,
-) -> None:
-    """Adds the route for iterator checkpoints from versions in which AUTO shared out files."""
-    workers, names = collectives.workers, pipeline.file_names()
-    if names is None or len(names) < workers.size:
-        shards.routes.setdefault(
-            PLAIN, lambda: _everything(dataset, collectives, options).routes[PLAIN]()
-        )
-        return
-
-    def by_file() -> Route:
-        try:
-            shard = sharded(dataset, _Policy.FILE, workers.size, workers.index)
-        except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError):
-            return _everything(dataset, collectives, options).routes[PLAIN]()
-        return _own(shard, names_digest(names), collectives, options).routes[PLAIN]()
-
-    if PLAIN in shards.routes:
-        choose, shards.routes[_UNDIVIDED] = shards.choose, shards.routes[PLAIN]
-        shards.choose = lambda: _IDLE if choose() == _IDLE else _UNDIVIDED
-    shards.routes[PLAIN] = by_file
-
-
-def _with_own_caches(dataset: tf.data.Dataset, workers: Workers) -> tf.data.Dataset:
-    """Gives each worker's shard its own cache files, as the named one would hold other rows."""
-    chain = stages.chain(dataset)
-    first = next((i for i, stage in enumerate(chain) if stages.cache_file(stage)), len(chain))
-    if first == len(chain):
-        return dataset
-    if unknown := {stages.kind(stage) for stage in chain[first:]} - stages.REPEATABLE:
-        logger.warning(
-            "The cache %s cannot be renamed for each worker, as a %s stage follows it. Each "
-            "worker must name a file of its own, or rows will be repeated.",
-            stages.cache_file(chain[first]),
-            min(unknown),
-        )
-        return dataset
-    dataset = chain[first - 1]
-    for stage in chain[first:]:
-        path = stages.cache_file(stage)
-        changes = (
-            {"filename": own_cache(f"{path}.shard", workers.index, workers.size)} if path else {}
-        )
-        dataset = stages.repeat_on(dataset, stage, **changes)
-    return dataset
-
-
-def _in_shares(leaves: tf.data.Dataset, collectives: Collectives) -> tf.data.Dataset:
-    """Cuts a worker's own global batches for several steps, each of which is then a whole batch."""
-    count, rotation = collectives.num_replicas, collectives.first_replica
-
-    def shares(*batch: Any) -> tf.data.Dataset:
-        return tf.data.Dataset.range(count).map(
-            lambda index: tuple(batches.share(leaf, index, count, rotation) for leaf in batch)
+    def read(self, iterators: Sequence[Any], serial: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        count = len(self._collectives.devices)
+        taken = [iterators[replica % len(iterators)].get_next() for replica in range(count)]
+        have_data, marks, shares = zip(*taken, strict=True)
+        if self._collectives.num_replicas == 1:
+            return have_data[0], shares
+        return self._on_host(
+            self._agree, [tf.stack(have_data), marks[0], serial], shares, self._share_specs()
         )
 
-    def has_any_row(*share: Any) -> tf.Tensor:
-        return tf.reduce_any([batches.count_rows(v) > 0 for v in share if batches.has_rows(v)])
+    def _agree(
+        self, have_data: np.ndarray, mark: np.ndarray, serial: np.ndarray, arrays: list[np.ndarray]
+    ) -> tuple[bool, list[np.ndarray]]:
+        width = len(arrays) // len(have_data)
+        first = int(have_data.argmax()) * width
+        shapes = [np.array(array.shape, np.int64) for array in arrays[first : first + width]]
+        head = [have_data.any(), have_data.all(), mark, self.workers.flags.encode()]
+        states = [[np.array(head, np.int64), *shapes]]
+        if self.workers.size > 1:
+            rows = self.workers.gather_bytes(self._name, encoding.encode(states[0]).tobytes())
+            dtypes = [np.dtype(np.int64)] * (width + 1)
+            states = [encoding.decode(np.frombuffer(row, np.uint8), dtypes) for row in rows]
+        some, every, marks, flags = np.transpose([state[0] for state in states])
+        self.workers.flags.receive(flags.tolist())
+        self._check(marks, serial, bool(some.any()))
+        if every.all() or not some.any():
+            return bool(some.any()), arrays
+        self.layout.require_rows()
+        # A filler has 0 for every size that the spec leaves open, which few models accept.
+        model = states[some.argmax()][1:]
+        for replica in np.flatnonzero(~have_data):
+            for piece in self._dense_pieces:
+                position = replica * width + piece
+                arrays[position] = np.zeros((0, *model[piece][1:]), arrays[position].dtype)
+        return True, arrays
 
-    return leaves.flat_map(shares).filter(has_any_row)
+    def _check(self, marks: np.ndarray, serial: np.ndarray, has_data: bool) -> None:
+        """Raises unless the workers' marks show that they have divided the same data."""
+        if (marks != marks[0]).any():
+            raise unlike_lists(int((marks != marks[0]).argmax()))
+
+    @functools.cached_property
+    def _dense_pieces(self) -> list[int]:
+        """Where the dense leaves with rows stand among one replica's flattened tensors."""
+        positions, position = [], 0
+        for spec in self._specs:
+            if isinstance(spec, tf.TensorSpec) and batches.has_rows(spec):
+                positions.append(position)
+            position += len(tf.nest.flatten(spec, expand_composites=True))
+        return positions

@@ -10,14 +10,14 @@ def install() -> None:
 
     if keras.backend.backend() != "tensorflow":
         return
-    from strategies import tracing
-    from strategies.cluster import saving
+    from strategies.health import save_detection
     from strategies.keras_support import hooks, layers
     from strategies.replicas import thread_state
+    from strategies.runtime import tracing
 
     tracing.install()
     hooks.install()
-    saving.modules += ["keras.src.export.", "keras.src.saving."]
+    save_detection.modules += ["keras.src.export.", "keras.src.saving."]
     thread_state.carriers.append(layers.carry_global_state)
 
 

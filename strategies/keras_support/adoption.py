@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from strategies.keras_support.optimizers import in_scope, summing_accumulators
-from strategies.keras_support.ours import extended_of
+from strategies.keras_support.scope import extended_of
 from tfdist_values import _tf
 
 _Optimizer = keras.optimizers.Optimizer

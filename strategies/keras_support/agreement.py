@@ -8,9 +8,9 @@ from typing import Any
 import keras
 from keras.src.utils.python_utils import is_default
 
-from strategies.cluster.report import logger
-from strategies.cross_device.workers import Workers
+from strategies.collectives.host import Workers
 from strategies.keras_support.adoption import optimizers_of
+from strategies.runtime.logs import logger
 from strategies.variables import agreement
 from tfdist_values import MirroredVariable
 

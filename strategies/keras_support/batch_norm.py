@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from strategies import tracing
-from strategies.keras_support.ours import one_of_several
+from strategies.keras_support.scope import one_of_several
 from strategies.replicas.context import ReplicaContext
+from strategies.runtime import tracing
 from tfdist_values import MirroredVariable
 
 _STATISTICS = "batch-norm statistics"

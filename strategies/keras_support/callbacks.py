@@ -14,12 +14,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from strategies import files
-from strategies.cross_device.workers import Workers
+from strategies.checkpoint import atomic_writes
+from strategies.collectives.host import Workers
 from strategies.keras_support import agreement
 from strategies.keras_support.optimizers import build_in_scope
-from strategies.keras_support.ours import extended_of
 from strategies.keras_support.saving import whole_accumulators
+from strategies.keras_support.scope import extended_of
 
 _LOG_PATHS = {keras.callbacks.CSVLogger: "filename", keras.callbacks.TensorBoard: "log_dir"}
 _NEXT_WEIGHTS, _NEXT_METADATA = "next.weights.h5", "next_metadata.json"
@@ -137,7 +137,7 @@ def back_up(original: Callable[..., Any], self: Any) -> None:
         return original(self)
 
     def write() -> None:
-        if not files.is_local(os.fspath(self.backup_dir)):
+        if not atomic_writes.is_local(os.fspath(self.backup_dir)):
             return original(self)
         folder = Path(self.backup_dir)
         folder.mkdir(parents=True, exist_ok=True)
@@ -147,13 +147,15 @@ def back_up(original: Callable[..., Any], self: Any) -> None:
             "batch": self._last_batch_seen,
             "seed_states": [state.numpy().tolist() for state in _seed_states(self.model)],
         }
-        with files.staging(str(folder / _NEXT_METADATA)) as (draft, publish):
+        with atomic_writes.staging(str(folder / _NEXT_METADATA)) as (draft, publish):
             Path(draft).write_text(json.dumps(metadata))
             publish()
         return _finish_backup(self)
 
     with whole_accumulators(extended, self.model):
-        return files.write_once(extended._collectives.workers, self._training_metadata_path, write)
+        return atomic_writes.write_once(
+            extended._collectives.workers, self._training_metadata_path, write
+        )
 
 
 def _finish_backup(callback: Any) -> None:
@@ -195,7 +197,9 @@ def delete_backup(original: Callable[..., Any], self: Any, *args: Any, **kwargs:
         with contextlib.suppress(FileNotFoundError):
             original(self, *args, **kwargs)
 
-    return files.write_once(extended._collectives.workers, os.fspath(self.backup_dir), delete)
+    return atomic_writes.write_once(
+        extended._collectives.workers, os.fspath(self.backup_dir), delete
+    )
 
 
 def _seed_states(model: Any) -> list[Any]:

@@ -11,13 +11,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from strategies.cluster.report import logger
-from strategies.cross_device.workers import Workers
+from strategies.collectives.host import Workers
 from strategies.inputs.dataset import DistributedDataset
 from strategies.keras_support import adoption, agreement, alone, callbacks, steps
-from strategies.keras_support.ours import extended_of
 from strategies.keras_support.saving import read_accumulators
+from strategies.keras_support.scope import extended_of
 from strategies.partitioning.report import users_line
+from strategies.runtime.logs import logger
 
 # The strategies that have several workers.
 jobs: "weakref.WeakSet[Any]" = weakref.WeakSet()

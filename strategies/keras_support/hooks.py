@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import keras
 
-from strategies import versions
 from strategies.keras_support import (
     adoption,
     batch_norm,
@@ -22,6 +21,7 @@ from strategies.keras_support import (
     steps,
     trainer,
 )
+from strategies.runtime import versions
 
 
 class Hook(NamedTuple):

@@ -11,7 +11,7 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from strategies.keras_support.optimizers import UPDATING
-from strategies.keras_support.ours import one_of_several
+from strategies.keras_support.scope import one_of_several
 from strategies.partitioning import regions
 from strategies.partitioning.view import current_view
 from tfdist_values import DistributedVariable, MirroredVariable

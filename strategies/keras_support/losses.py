@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 from keras.src.losses import loss as keras_loss
 
-from strategies import tracing
-from strategies.keras_support.ours import one_of_several
+from strategies.keras_support.scope import one_of_several
+from strategies.runtime import tracing
 
 
 def reduce(

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
-from strategies.keras_support.ours import extended_of
+from strategies.keras_support.scope import extended_of
 from tfdist_values import SyncOnReadVariable
 
 

@@ -8,14 +8,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from strategies import tracing
 from strategies.extended import Extended
-from strategies.keras_support.ours import one_of_several
+from strategies.keras_support.scope import one_of_several
 from strategies.partitioning import tape
 from strategies.partitioning.view import GlobalView
 from strategies.replicas.context import ReplicaContext
+from strategies.runtime import tracing
+from strategies.runtime.unwrapping import unwrapped
 from strategies.variables.agreement import DriftCheck
-from strategies.variables.wrappers import unwrapped
 from tfdist_values import _tf
 
 # After the sum, every replica makes the same update to its own copy, and writes need no exchange.

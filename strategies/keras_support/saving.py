@@ -5,26 +5,30 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from strategies import files
+from strategies.checkpoint import atomic_writes
 from strategies.extended import Extended
 from strategies.keras_support import metrics
 from strategies.keras_support.optimizers import holding
-from strategies.keras_support.ours import extended_of
+from strategies.keras_support.scope import extended_of
 
 
 def save(original: Callable[..., Any], model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
     extended = extended_of(model)
-    if extended is None or not isinstance(filepath, (str, os.PathLike)) or files.is_writing():
+    if (
+        extended is None
+        or not isinstance(filepath, (str, os.PathLike))
+        or atomic_writes.is_writing()
+    ):
         return original(model, filepath, *args, **kwargs)
     path = os.fspath(filepath)
 
     def write() -> None:
-        with files.staging(path) as (draft, publish):
+        with atomic_writes.staging(path) as (draft, publish):
             original(model, draft, *args, **kwargs)
             publish()
 
     with whole_accumulators(extended, model):
-        return files.write_once(extended._collectives.workers, path, write)
+        return atomic_writes.write_once(extended._collectives.workers, path, write)
 
 
 def export(
@@ -34,7 +38,9 @@ def export(
     if extended is None or not isinstance(filepath, (str, os.PathLike)):
         return original(self, filepath, *args, **kwargs)
     workers, path = extended._collectives.workers, os.fspath(filepath)
-    return files.write_once(workers, path, lambda: original(self, filepath, *args, **kwargs))
+    return atomic_writes.write_once(
+        workers, path, lambda: original(self, filepath, *args, **kwargs)
+    )
 
 
 def make_folder(
@@ -42,7 +48,12 @@ def make_folder(
 ) -> Any:
     """Keras looks for the folder and then makes it, which fails if another worker was quicker."""
     should_save, folder = original(self, epoch, batch, logs, filepath), os.path.dirname(filepath)
-    if should_save and extended_of(self.model) is not None and folder and files.is_local(folder):
+    if (
+        should_save
+        and extended_of(self.model) is not None
+        and folder
+        and atomic_writes.is_local(folder)
+    ):
         os.makedirs(folder, exist_ok=True)
     return should_save
 

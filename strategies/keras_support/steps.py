@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from strategies.extended import Extended
 from strategies.inputs import dataset as inputs
-from strategies.inputs.feeds import WholeBatches
+from strategies.inputs.inspection import Pipeline
 from strategies.inputs.iterator import DistributedIterator
-from strategies.inputs.pipeline import Pipeline
+from strategies.inputs.sharding import WholeBatches
 from strategies.keras_support import adoption, alone, metrics
-from strategies.keras_support.ours import extended_of
+from strategies.keras_support.scope import extended_of
 from strategies.partitioning.step import Step
 from strategies.partitioning.view import Plan
 from tfdist_values import select_replica

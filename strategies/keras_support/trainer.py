@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from strategies.cross_device.flags import Flags
+from strategies.collectives.flags import Flags
 from strategies.inputs import dataset as inputs
 from strategies.keras_support import alone
-from strategies.keras_support.ours import extended_of
+from strategies.keras_support.scope import extended_of
 from tfdist_values import _tf
 
 

@@ -6,10 +6,10 @@ import signal
 from collections.abc import Callable, Sequence
 
 from strategies.launcher import hosts, resources
-from strategies.launcher.attempt import Job, run_attempt
-from strategies.launcher.interrupts import Interrupts
+from strategies.launcher.job import Job, run_attempt
 from strategies.launcher.mpiexec import MpiUnavailableError, find_mpiexec
 from strategies.launcher.output import Console
+from strategies.launcher.signals import Interrupts
 
 
 def main(argv: Sequence[str]) -> int:

@@ -9,11 +9,11 @@ import keras
 import tensorflow as tf
 
 from strategies import keras_support
-from strategies.cross_device.rules import Rule
+from strategies.collectives.rules import Rule
 from strategies.mpi import averaging
 from strategies.mpi.ranks import ranks_of
 from strategies.mpi.sync import copy_from_first
-from strategies.variables.wrappers import unwrapped
+from strategies.runtime.unwrapping import unwrapped
 
 _NAME = "MpiAdamOptimizer"
 

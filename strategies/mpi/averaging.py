@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from strategies.cross_device import parcel
-from strategies.cross_device.rules import CONCAT, SUM
-from strategies.cross_device.workers import Workers
+from strategies.collectives import request
+from strategies.collectives.host import Workers
+from strategies.collectives.rules import CONCAT, SUM
 
 _NAME = "MpiAdamOptimizer"
 _NONE, _SPARSE, _DENSE = range(3)  # The ranks exchange a gradient in the greatest of their forms.
@@ -67,7 +67,7 @@ def _form(gradient: Any) -> int:
 
 def _pieces(gradient: Any, variable: tf.Variable) -> list[tf.Tensor]:
     """One dense tensor, or rows and their indices. None becomes no rows, which costs nothing."""
-    dtype = parcel.working_dtype("MEAN", variable.dtype)
+    dtype = request.working_dtype("MEAN", variable.dtype)
     if gradient is None and variable.shape.rank == 0:
         return [tf.zeros([], dtype)]
     if gradient is None:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from strategies.cross_device import encoding
-from strategies.cross_device.workers import Workers
+from strategies.collectives import encoding
+from strategies.collectives.host import Workers
 from strategies.mpi.ranks import raise_problems, ranks_of
 
 _BLOCK_ELEMENTS = 1 << 18  # Bounds the float64 copies of, say, a large batch of uint8 images.

@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies import tracing
-from strategies.cluster import join, report
 from strategies.cluster.discovery import discover
-from strategies.cluster.link import Link
-from strategies.cluster.timeout import resolve_timeout
-from strategies.cross_device.workers import Workers
+from strategies.collectives.host import Workers
+from strategies.health.timeout import resolve_timeout
+from strategies.runtime import tracing
+from strategies.transport import join
+from strategies.transport.process_group import Link
 
 
 def ranks_of(comm: Any, caller: str) -> Workers:
@@ -33,7 +33,7 @@ def raise_problems(caller: str, problems: Sequence[str | None]) -> None:
     first = next(filter(None, problems), None)
     if first is not None:
         ranks = [rank for rank, problem in enumerate(problems) if problem == first]
-        raise ValueError(f"{caller} on {report.name_all('rank', ranks)}: {first}")
+        raise ValueError(f"{caller} on {logs.name_all('rank', ranks)}: {first}")
 
 
 @functools.cache

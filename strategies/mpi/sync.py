@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from strategies.cross_device.workers import Workers
+from strategies.collectives.host import Workers
 from strategies.mpi import variables as listing
 from strategies.mpi.ranks import raise_problems, ranks_of
-from strategies.variables.wrappers import unwrapped
+from strategies.runtime.unwrapping import unwrapped
 
 _MAX_LISTED = 5
 

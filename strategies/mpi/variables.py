@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from strategies.variables.wrappers import unwrapped
+from strategies.runtime.unwrapping import unwrapped
 from tfdist_values import DistributedVariable, _tf
 
 _COUNTER = re.compile(r"_(\d+)(?=[/_:])")

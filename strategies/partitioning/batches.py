@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from strategies.cross_device.collectives import Collectives
+from strategies.collectives.communicator import Collectives
 from strategies.partitioning import partition as moves
 from strategies.partitioning.partition import Partition
 from strategies.partitioning.placements import Rows

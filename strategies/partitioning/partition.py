@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from strategies.cross_device import parcel
-from strategies.inputs import layout
+from strategies.collectives import request
+from strategies.inputs import batch_spec
 from strategies.replicas.context import ReplicaContext
 from strategies.replicas.gradients import is_recorded
 from tfdist_values import _tf
@@ -27,7 +27,7 @@ def length(value: Any, axis: int = 0) -> Length:
         return known
     if isinstance(value, tf.Tensor):
         return tf.shape(value)[axis]
-    return tf.cast(layout.count_rows(value), tf.int32)
+    return tf.cast(batch_spec.count_rows(value), tf.int32)
 
 
 def select(condition: Any, then: Any, otherwise: Any) -> Any:
@@ -145,7 +145,7 @@ class Partition:
         """Returns all replicas' rows, with no gradient."""
         with _tf.record.stop_recording():
             own = self.without_copy(local, axis)
-        return self.replica.exchange(parcel.gathering([own], axis, "the whole batch"))[0]
+        return self.replica.exchange(request.gathering([own], axis, "the whole batch"))[0]
 
     def gather(self, local: tf.Tensor, axis: int, known: tf.Tensor) -> tf.Tensor:
         """Returns `known`, the result of `exchange`, with its gradient."""

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from strategies import versions
 from strategies.partitioning import tape
 from strategies.partitioning.view import GlobalView, Plan, Scope, current_view
 from strategies.replicas import count
 from strategies.replicas.context import current_replica
+from strategies.runtime import versions
 from tfdist_values import _tf
 
 _MAX_SEED = 2**31 - 1

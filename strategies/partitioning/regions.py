@@ -5,13 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies import tracing
 from strategies.partitioning import partition as moves
 from strategies.partitioning import report
 from strategies.partitioning.partition import Partition
 from strategies.partitioning.placements import Partial, Rows
 from strategies.partitioning.view import GlobalView, Origin, Scope, current_view
-from strategies.variables.wrappers import container_of
+from strategies.runtime import tracing
+from strategies.runtime.unwrapping import container_of
 from tfdist_values import _tf
 
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies.cluster.report import logger
+from strategies.runtime.logs import logger
 from tfdist_values import _tf
 
 _PYTHON = (sysconfig.get_path("stdlib"), "<frozen")

@@ -349,7 +349,11 @@ def _takes_first_entry(query: Query) -> bool:
     """Whether the slice is `[:1]`, of numbers."""
     op = query.op
     masks = [op.get_attr(f"{n}_mask") for n in ("begin", "end", "ellipsis", "new_axis")]
-    if masks != [1, 0, 0, 0] or op.get_attr("shrink_axis_mask") or not op.inputs[0].dtype.is_floating:
+    if (
+        masks != [1, 0, 0, 0]
+        or op.get_attr("shrink_axis_mask")
+        or not op.inputs[0].dtype.is_floating
+    ):
         return False
     return query.constant(2).tolist() == query.constant(3).tolist() == [1]
 
@@ -464,7 +468,7 @@ def _transposed_convolution(query: Query) -> Split | None:
     shape = query.sizes(0)
     if len(shape) != query.rank:
         return None
-    
+
     def own_shape() -> tf.Tensor:
         return _with_entry(shape, 0, query.partition.local_length(shape[0].value))
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from strategies import tracing
 from strategies.partitioning.partition import zero_unless
 from strategies.partitioning.placements import Partial
+from strategies.runtime import tracing
 
 if TYPE_CHECKING:
     from strategies.partitioning.view import GlobalView

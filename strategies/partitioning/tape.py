@@ -9,7 +9,7 @@ from strategies.partitioning import partition as moves
 from strategies.partitioning.placements import Alias, Partial, Pieces, Rows, Sizes
 from strategies.partitioning.view import GlobalView, Origin, Plan, Scope, current_view
 from strategies.replicas.gradients import is_differentiable
-from strategies.variables.wrappers import container_of, unwrapped
+from strategies.runtime.unwrapping import container_of, unwrapped
 from tfdist_values import _tf
 
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from strategies import tracing
-from strategies.cross_device import parcel as parcels
-from strategies.cross_device.parcel import Parcel
+from strategies.collectives import request as parcels
+from strategies.collectives.request import Parcel
 from strategies.replicas import gradients
-from strategies.replicas.turns import Meeting
+from strategies.replicas.scheduler import Meeting
+from strategies.runtime import tracing
 from tfdist_values import _tf, regroup, select_replica
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies.cluster.report import logger
+from strategies.runtime.logs import logger
 
 _OPERATORS = ("add", "floordiv", "mod", "mul", "pow", "sub", "truediv")
 

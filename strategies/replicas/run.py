@@ -7,13 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies import tracing
-from strategies.cross_device.collectives import Collectives
+from strategies.collectives.communicator import Collectives
 from strategies.replicas import outer_tape
 from strategies.replicas.context import ReplicaContext
-from strategies.replicas.ordering import Segment
+from strategies.replicas.control_deps import Segment
+from strategies.replicas.scheduler import Meeting, Turns
 from strategies.replicas.thread_state import ThreadState
-from strategies.replicas.turns import Meeting, Turns
+from strategies.runtime import tracing
 from tfdist_values import _tf, select_replica
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from strategies.cluster import callers
+from strategies.transport import callers
 from tfdist_values import _tf
 
 # Called on the caller's thread. What it returns makes a context for each replica's.

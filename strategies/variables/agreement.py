@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from strategies.cross_device.workers import Workers
+from strategies.collectives.host import Workers
 from tfdist_values import MirroredVariable, _tf
 
 # Processors of unlike makes round an update differently, which is mended without a word.

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies.cross_device.collectives import Collectives
+from strategies.collectives.communicator import Collectives
 from strategies.variables.group import VariableGroup
 from strategies.variables.initial_values import initial_values_of
 from tfdist_values import MirroredVariable, SyncOnReadVariable, _tf

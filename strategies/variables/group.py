@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from strategies.cluster.report import logger
-from strategies.cross_device import parcel
-from strategies.cross_device.collectives import Collectives
+from strategies.collectives import request
+from strategies.collectives.communicator import Collectives
 from strategies.replicas.context import current_replica
+from strategies.runtime.logs import logger
 
 _OPS = {"SUM": "SUM", "MEAN": "MEAN", "ONLY_FIRST_REPLICA": "FIRST"}
 
@@ -81,13 +81,13 @@ class VariableGroup:
         parcels = [self._parcel(aggregations, values) for values in by_replica]
         return parcels[0].open(self._collectives.across_replicas(parcels)[0])
 
-    def _parcel(self, aggregations: Sequence[Any], values: Sequence[tf.Tensor]) -> parcel.Parcel:
-        result = parcel.Parcel("the read of sync-on-read variables")
+    def _parcel(self, aggregations: Sequence[Any], values: Sequence[tf.Tensor]) -> request.Parcel:
+        result = request.Parcel("the read of sync-on-read variables")
         for aggregation, value in zip(aggregations, values, strict=True):
             # Keras gives a metric's flag the aggregation SUM too. It is set if any part is.
             is_flag = aggregation.name == "SUM" and value.dtype.is_bool
             op = "MAX" if is_flag else _OPS[aggregation.name]
-            parcel.add_dense(result, op, value, self.num_replicas)
+            request.add_dense(result, op, value, self.num_replicas)
         return result
 
 

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from strategies import tracing
-from strategies.cluster import buffers
-from strategies.cluster.link import Link
-from strategies.cluster.wording import VARIABLE_CREATION
-from strategies.cross_device import encoding
-from strategies.cross_device.workers import Workers
+from strategies.collectives import encoding
+from strategies.collectives.host import Workers
+from strategies.health.messages import VARIABLE_CREATION
+from strategies.runtime import tracing
+from strategies.transport import buffers
+from strategies.transport.process_group import Link
 
 _BATCH_BYTES = 4 << 20
 

@@ -13,7 +13,8 @@ import psutil
 import tensorflow as tf
 from absl.testing import parameterized
 
-from strategies.cluster import dialling, report, shared_memory
+from strategies.runtime import logs as report
+from strategies.transport import shared_memory, tcp_start
 
 DTYPES = ("float32", "float64", "int32", "int64", "float16", tf.bfloat16.as_numpy_dtype)
 
@@ -38,7 +39,7 @@ def on_workers(
             barrier.wait()
             return tamper(index, rows)
 
-        return work(index, dialling.connect(addresses, index, index != declines, gather, check))
+        return work(index, tcp_start.connect(addresses, index, index != declines, gather, check))
 
     with concurrent.futures.ThreadPoolExecutor(count) as pool:
         return list(pool.map(main, range(count)))
@@ -146,7 +147,7 @@ class DiallingTest(parameterized.TestCase):
 
     @parameterized.parameters(("refuses", 1), ("drops", 1), ("swallows", 0))
     def test_all_keep_to_grpc_behind_a_firewall_that(self, behaviour, named):
-        self.enter_context(mock.patch.object(dialling, "_SECONDS", 0.5))
+        self.enter_context(mock.patch.object(tcp_start, "_SECONDS", 0.5))
         wall = self.enter_context(socket.socket())
         wall.bind(("127.0.0.1", 0))
         if behaviour != "refuses":
@@ -173,4 +174,4 @@ class DiallingTest(parameterized.TestCase):
     def test_a_setting_that_is_neither_0_nor_1(self):
         self.enter_context(mock.patch.dict(os.environ, TFDIST_DIRECT="no"))
         with self.assertRaisesRegex(ValueError, "TFDIST_DIRECT must be 0.* but is 'no'"):
-            dialling.is_wanted()
+            tcp_start.is_wanted()

@@ -9,11 +9,11 @@ import tensorflow as tf
 
 import jobs
 import strategies
-from strategies.cluster import join
 from strategies.cluster.discovery import discover
-from strategies.cross_device.choices import Algorithm
-from strategies.cross_device.collectives import Collectives
+from strategies.collectives.communicator import Collectives
+from strategies.collectives.cross_device_ops import Algorithm
 from strategies.extended import Extended
+from strategies.transport import join
 
 MODES = {"eager": lambda function: function, "traced": tf.function}
 KERAS_CASE = "keras_cases.uneven_last_batch"

@@ -5,10 +5,10 @@ from absl.testing import parameterized
 
 import strategies
 from strategies.cluster import gpus
-from strategies.cluster.report import logger
-from strategies.cross_device.choices import Algorithm, choose_algorithm
-from strategies.cross_device.collectives import Collectives
-from strategies.cross_device.workers import Workers
+from strategies.collectives.communicator import Collectives
+from strategies.collectives.cross_device_ops import Algorithm, choose_algorithm
+from strategies.collectives.host import Workers
+from strategies.runtime.logs import logger
 
 CPUS = ["CPU:0", "CPU:1"]
 OWN_CARDS = {"all_gpus": True, "shared_card": False}

@@ -17,8 +17,8 @@ import numpy as np
 import tensorflow as tf
 
 import strategies
-from strategies.cluster import timeout
 from strategies.cluster.discovery import discover
+from strategies.health import timeout
 
 ME = discover().index
 

@@ -8,7 +8,7 @@ import psutil
 from absl.testing import parameterized
 from launcher_harness import LAUNCHES, LauncherTestCase
 
-from strategies.launcher import verdict
+from strategies.launcher import root_cause
 from strategies.launcher.evidence import Evidence, Exit, Report
 
 START_A_DAEMON = """
@@ -221,6 +221,6 @@ class VerdictTest(parameterized.TestCase):
         ),
     )
     def test_first_cause(self, evidence, message, code):
-        failure = verdict.first_cause(evidence, {0: [], 1: []})
+        failure = root_cause.first_cause(evidence, {0: [], 1: []})
         self.assertStartsWith(failure.message, message)
         self.assertEqual(failure.exit_code, code)

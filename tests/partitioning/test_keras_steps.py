@@ -18,7 +18,7 @@ from cases import view_cases
 from cases.batch_cases import compiled, mlp, regression
 from cases.keras_cases import WIDTH, flat, normalized_mlp, train
 from partitioning.view_harness import warnings
-from strategies.cross_device.collectives import Collectives
+from strategies.collectives.communicator import Collectives
 from strategies.partitioning import wrappers
 
 WORDS, ROWS, STEPS = 300, 48, 16

@@ -1,0 +1,1 @@
+"""Writing files that several workers name."""

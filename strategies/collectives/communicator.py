@@ -1,0 +1,226 @@
+"""Combines one parcel from every replica: first within this worker, then between workers."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from strategies.cluster.devices import is_gpu
+from strategies.collectives.bucketing import DEFAULT_BYTES_PER_PACK
+from strategies.collectives.cross_device_ops import Algorithm
+from strategies.collectives.host import Workers
+from strategies.collectives.local import Mailroom
+from strategies.collectives.nccl import DeviceRing, Packs
+from strategies.collectives.request import Parcel
+from strategies.collectives.rules import SAME_SHAPES, SUM, Rule
+from strategies.transport import grpc_start
+from tfdist_values import _tf
+
+
+class _Split(NamedTuple):
+    """A parcel in two parts. If the ring has one, the other ends with its description."""
+
+    tensors: list[tf.Tensor]
+    rules: list[Rule]
+    ring_positions: Sequence[int] = ()
+    ring_tensors: Sequence[tf.Tensor] = ()
+    packs: Packs = ()
+
+    def merged(self, combined: Sequence[tf.Tensor], totals: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        merged = list(combined[:-1])
+        for position, total in zip(self.ring_positions, totals, strict=True):
+            merged.insert(position, total)
+        return merged
+
+
+class Collectives:
+    """All replicas of one strategy. `members` lists the devices of each worker in turn."""
+
+    def __init__(
+        self,
+        devices: Sequence[str],
+        members: Sequence[Sequence[str]],
+        workers: Workers,
+        algorithm: Algorithm,
+        bytes_per_pack: int = 0,
+    ) -> None:
+        self.devices, self.workers, self.algorithm = tuple(devices), workers, algorithm
+        self.replicas_by_worker = tuple(len(names) for names in members)
+        self.num_replicas = sum(self.replicas_by_worker)
+        self.first_replica = sum(self.replicas_by_worker[: workers.index])
+        self.bytes_per_pack = bytes_per_pack or DEFAULT_BYTES_PER_PACK
+        self.mailroom = Mailroom(self.devices, self.first_replica, workers)
+        self._ring_bytes_per_pack = bytes_per_pack
+        self._adds_on_gpu = is_gpu(algorithm.one_device.reduce_to_device or self.devices[0])
+        self._ring = None
+        everyone = [name for names in members for name in names]
+        one_kind = len(set(map(is_gpu, everyone))) == 1  # A collective group cannot mix them.
+        if algorithm.hint is not None and self.num_replicas > 1 and one_kind:
+            self._ring = DeviceRing(devices, everyone, algorithm)
+            self._sum_eagerly = tf.function(
+                self._sum_in_place, autograph=False, reduce_retracing=True
+            )
+            if workers.link is not None:
+                workers.link.monitor.on_failure.append(grpc_start.abort)
+
+    def in_replica(self, replica: int, parcel: Parcel, options: Any = None) -> list[tf.Tensor]:
+        """Adds one replica's side of a collective to its graph, which may be a branch or a loop."""
+        if self.num_replicas == 1 or not parcel.tensors:
+            return parcel.tensors
+        if max(self.replicas_by_worker) > 1 and not parcel.is_gradient:
+            parcel = dataclasses.replace(parcel, tensors=list(map(_detached, parcel.tensors)))
+        if len(self.devices) == 1 and self._ring is None:
+            return self._combine(parcel, parcel.rules, options, [parcel.tensors])
+        signature = parcel.signature()
+
+        def meeting() -> list[tf.Tensor]:
+            split = self._split(replica, parcel, options)
+            combine = functools.partial(self._combine, parcel, split.rules, options)
+            if self._ring is None:
+                return self.mailroom.exchange(replica, signature, split.tensors, combine)
+            with tf.device(self.workers.host):
+                combined = self.mailroom.exchange(replica, signature, split.tensors, combine)
+            if not split.packs:
+                return combined
+            with tf.control_dependencies(combined):
+                totals = self._ring.sum(replica, split.ring_tensors, split.packs)
+            return split.merged(combined, totals)
+
+        results = self.mailroom.attend(replica, signature, meeting)
+        for result, tensor, rule in zip(results, parcel.tensors, parcel.rules, strict=True):
+            result.set_shape(rule.result_shape(tensor.shape))
+        return results
+
+    def across_replicas(
+        self, parcels: Sequence[Parcel], options: Any = None
+    ) -> list[list[tf.Tensor]]:
+        """Runs a collective given every local replica's parcel. Returns each one's results."""
+        first = parcels[0]
+        for replica, parcel in enumerate(parcels[1:], self.first_replica + 1):
+            _check_alike(self.first_replica, first, replica, parcel)
+        if self.num_replicas == 1 or not first.tensors:
+            return [parcel.tensors for parcel in parcels]
+        splits = [self._split(replica, parcel, options) for replica, parcel in enumerate(parcels)]
+        with tf.device(self.devices[0]):
+            combined = self._combine(first, splits[0].rules, options, [s.tensors for s in splits])
+        if not splits[0].packs:
+            return [combined] * len(parcels)
+        parts = [split.ring_tensors for split in splits]
+        sum_on_all = self._sum_eagerly if tf.executing_eagerly() else self._sum_on_all
+        with tf.control_dependencies(combined), _tf.record.stop_recording():
+            totals = sum_on_all(parts, splits[0].packs)
+        if self.workers.size == 1:
+            _record_sums(parts, totals)
+        return [splits[0].merged(combined, total) for total in totals]
+
+    def _combine(
+        self, parcel: Parcel, rules: Sequence[Rule], options: Any, parts: Sequence[list[tf.Tensor]]
+    ) -> list[tf.Tensor]:
+        local = parts[0] if len(parts) == 1 else self._combine_locally(rules, parts)
+        bytes_per_pack = getattr(options, "bytes_per_pack", 0) or self.bytes_per_pack
+        return self.workers.combine(parcel.name, local, rules, parcel.is_gradient, bytes_per_pack)
+
+    def _combine_locally(
+        self, rules: Sequence[Rule], parts: Sequence[list[tf.Tensor]]
+    ) -> list[tf.Tensor]:
+        choice = self.algorithm.one_device
+        add = choice.accumulation_fn or SUM.on_tensors
+        device = choice.reduce_to_device or self.devices[0]
+
+        def combine(rule: Rule, *versions: tf.Tensor) -> tf.Tensor:
+            return add(list(versions)) if rule == SUM else rule.on_tensors(versions)
+
+        if self._ring is None and not self._adds_on_gpu:
+            with tf.device(device):
+                return list(map(combine, rules, *parts))
+        results = []
+        for rule, *versions in zip(rules, *parts, strict=True):
+            # A GPU lacks kernels for strings and many integers. What the ring leaves behind is
+            # on its way to the host in any case.
+            on_device = self._ring is None and versions[0].dtype.is_floating
+            with tf.device(device if on_device else self.workers.host):
+                results.append(combine(rule, *versions))
+        return results
+
+    def _split(self, replica: int, parcel: Parcel, options: Any) -> _Split:
+        if self._ring is None:
+            return _Split(parcel.tensors, parcel.rules)
+        carried = list(map(self._ring.carries, parcel.tensors, parcel.rules))
+        positions = [i for i, on_ring in enumerate(carried) if on_ring]
+        if not positions:
+            return _Split(parcel.tensors, parcel.rules)
+        tensors = [parcel.tensors[i] for i in positions]
+        limit = getattr(options, "bytes_per_pack", 0) or self._ring_bytes_per_pack
+        packs = self._ring.packs(tensors, limit)
+        description = self._ring.describe(replica, tensors, packs, self.workers.host)
+        rest = [i for i, on_ring in enumerate(carried) if not on_ring]
+        return _Split(
+            [*(parcel.tensors[i] for i in rest), description],
+            [*(parcel.rules[i] for i in rest), SAME_SHAPES],
+            positions,
+            tensors,
+            packs,
+        )
+
+    def _sum_on_all(
+        self, parts: Sequence[Sequence[tf.Tensor]], packs: Packs
+    ) -> list[list[tf.Tensor]]:
+        assert self._ring is not None
+        sums = [functools.partial(self._ring.sum, r, part, packs) for r, part in enumerate(parts)]
+        return [self.mailroom.attend(r, "all_reduce SUM", side) for r, side in enumerate(sums)]
+
+    def _sum_in_place(
+        self, parts: Sequence[Sequence[tf.Tensor]], packs: Packs
+    ) -> list[list[tf.Tensor]]:
+        totals = self._sum_on_all(parts, packs)
+        # The copy that `tf.function` makes of each result would go to the first device and back.
+        tf.compat.v1.get_default_graph()._add_device_to_stack(
+            lambda op: op.inputs[0].device if op.inputs else op.device
+        )
+        return totals
+
+
+def _detached(tensor: tf.Tensor) -> tf.Tensor:
+    """Hides the way from a collective's input to its result, which differs between replicas.
+
+    A graph's gradients are traced breadth first, even through `tf.stop_gradient`, so the replicas
+    would put the collectives of the backward pass in unlike orders. Integers end that search.
+    """
+    if not (tensor.dtype.is_floating or tensor.dtype.is_complex):
+        return tensor
+    bits = tf.as_dtype(f"uint{min(8 * tensor.dtype.size, 64)}")
+    return tf.bitcast(tf.bitcast(tensor, bits), tensor.dtype)
+
+
+def _record_sums(
+    parts: Sequence[Sequence[tf.Tensor]], totals: Sequence[Sequence[tf.Tensor]]
+) -> None:
+    """Gives a tape the gradient of a plain sum. `tf.custom_gradient` would join the devices."""
+
+    def backward(*upstream: Any) -> list[tf.Tensor]:
+        total = tf.add_n([tf.convert_to_tensor(grad) for grad in upstream if grad is not None])
+        return [total] * len(parts)
+
+    for inputs, outputs in zip(zip(*parts, strict=True), zip(*totals, strict=True), strict=True):
+        _tf.record.record_operation("tfdist_all_reduce", list(outputs), list(inputs), backward)
+
+
+def _check_alike(replica: int, parcel: Parcel, other_replica: int, other: Parcel) -> None:
+    alike = parcel.name == other.name and parcel.rules == other.rules
+    if alike and all(
+        a.dtype == b.dtype
+        and rule.result_shape(a.shape).is_compatible_with(rule.result_shape(b.shape))
+        for a, b, rule in zip(parcel.tensors, other.tensors, parcel.rules, strict=True)
+    ):
+        return
+    sides = "".join(
+        f"\n  replica {index}: {side.name} of "
+        + ", ".join(f"{tensor.dtype.name} {tensor.shape}" for tensor in side.tensors)
+        for index, side in ((replica, parcel), (other_replica, other))
+    )
+    raise ValueError(
+        f"The replicas are in different collectives:{sides}\nEvery replica must run the same "
+        "collectives, with the same shapes and dtypes, in the same order."
+    )

@@ -1,0 +1,198 @@
+"""Collectives between workers: one contribution from each process, eagerly or in a graph."""
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from strategies.collectives import encoding
+from strategies.collectives.bucketing import DEFAULT_BYTES_PER_PACK, Pack, Plan, Spec
+from strategies.collectives.compression import Compression
+from strategies.collectives.flags import Flags
+from strategies.collectives.host_sequence import order_of
+from strategies.collectives.rules import Rule
+from strategies.runtime import tracing
+from strategies.transport.base import Wire
+from strategies.transport.buffers import as_tensor
+from strategies.transport.process_group import Link
+from tfdist_values import _tf
+
+_cached_plan = functools.lru_cache(maxsize=256)(Plan)
+
+
+class Workers:
+    """The processes of one job, as one strategy sees them. `link` is None for a lone worker."""
+
+    def __init__(
+        self, link: Link | None, timeout: float, compression: Compression | None = None
+    ) -> None:
+        self.link, self.timeout, self._compression = link, timeout, compression
+        self.index, self.size = (link.wire.index, link.wire.size) if link else (0, 1)
+        self.flags = Flags()
+
+    @property
+    def host(self) -> str:
+        return f"{_tf.context.context().host_address_space()}/device:CPU:0"
+
+    def exchange(self, signature: str, detail: str = "") -> contextlib.AbstractContextManager[Wire]:
+        assert self.link is not None
+        return self.link.exchange(signature, self.timeout, detail)
+
+    def combine_arrays(
+        self,
+        name: str,
+        arrays: Sequence[np.ndarray],
+        rules: Sequence[Rule],
+        is_gradient: bool = False,
+        bytes_per_pack: int = DEFAULT_BYTES_PER_PACK,
+    ) -> list[np.ndarray]:
+        if self.link is None:
+            return list(arrays)
+        specs = [(array.dtype, array.shape) for array in arrays]
+        plan = self._plan(name, specs, rules, is_gradient, bytes_per_pack)
+        combined = self._run(plan, is_gradient, plan.join(arrays, Pack.join_arrays))
+        return plan.split(combined, Pack.split_array)
+
+    def combine(
+        self,
+        name: str,
+        tensors: Sequence[tf.Tensor],
+        rules: Sequence[Rule],
+        is_gradient: bool = False,
+        bytes_per_pack: int = DEFAULT_BYTES_PER_PACK,
+    ) -> list[tf.Tensor]:
+        if self.link is None:
+            return list(tensors)
+        if not tf.executing_eagerly() and (specs := _static_specs(tensors, rules)):
+            # The graph packs a tensor in a fifth of the time that Python takes.
+            plan = self._plan(name, specs, rules, is_gradient, bytes_per_pack)
+            with tf.device(self.host):
+                joined = plan.join(tensors, Pack.join_tensors)
+                run = functools.partial(self._run, plan, is_gradient)
+                combined = self.on_host(name, run, joined, [tensor.dtype for tensor in joined])
+                results = plan.split(combined, Pack.split_tensor)
+        else:
+
+            def combine(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+                return self.combine_arrays(name, arrays, rules, is_gradient, bytes_per_pack)
+
+            results = self.on_host(name, combine, tensors, [tensor.dtype for tensor in tensors])
+        if not tf.executing_eagerly():
+            for result, tensor, rule in zip(results, tensors, rules, strict=True):
+                result.set_shape(rule.result_shape(tensor.shape))
+        return results
+
+    def _plan(
+        self, name: str, specs: list[Spec], rules: Sequence[Rule], is_gradient: bool, limit: int
+    ) -> Plan:
+        if is_gradient and self._compression is not None:
+            name += " (compressed)"
+        assert self.link is not None
+        return _cached_plan(name, tuple(specs), tuple(rules), limit, self.link.wire.call_cost)
+
+    def _run(self, plan: Plan, is_gradient: bool, joined: Sequence[np.ndarray]) -> list[np.ndarray]:
+        with self.exchange(plan.signature) as wire:
+            return plan.run(wire, joined, self._compression if is_gradient else None)
+
+    def on_host(
+        self,
+        name: str,
+        function: Callable[[list[np.ndarray]], Sequence[np.ndarray]],
+        tensors: Sequence[tf.Tensor],
+        dtypes: Sequence[tf.DType],
+    ) -> list[tf.Tensor]:
+        """Calls a function that makes exchanges. In a graph such calls keep program order."""
+
+        def call(*values: Any) -> Sequence[np.ndarray]:
+            arrays = [np.asarray(v, object if isinstance(v, bytes) else None) for v in values]
+            with tf.profiler.experimental.Trace(f"tfdist {name}"):
+                return function(arrays)
+
+        if tf.executing_eagerly():
+            given = [tensor._numpy() for tensor in tensors]
+            unchanged = dict(zip(map(id, given), tensors, strict=True))
+            with tf.device(self.host):
+                return [
+                    unchanged[id(array)] if id(array) in unchanged else _adopt(array, dtype)
+                    for array, dtype in zip(call(*given), dtypes, strict=True)
+                ]
+        orders = [order_of(self.link, self.host)] if self.link else []
+        tracing.require(orders)
+        with tf.device(self.host):
+            with tf.control_dependencies([order.step() for order in orders]):
+                results = tf.numpy_function(call, tensors, list(dtypes), name=_op_name(name))
+            with tf.control_dependencies(results[:1]):
+                for order in orders:
+                    order.step()
+        return list(results)
+
+    def hold_back(self) -> None:
+        """Makes the graph's later exchanges wait for the current control dependencies."""
+        if self.link is not None:
+            with tf.device(self.host):
+                order_of(self.link, self.host).step()
+
+    def barrier(self, name: str = "barrier") -> None:
+        if self.link is not None:
+            with self.exchange(name) as wire:
+                wire.gather(np.zeros(8, np.uint8))
+
+    def gather_bytes(self, name: str, data: bytes) -> list[bytes]:
+        if self.link is None:
+            return [data]
+        with self.exchange(name) as wire:
+            rows = encoding.gather_bytes(wire, np.frombuffer(data, np.uint8))
+        return [row.tobytes() for row in rows]
+
+    def broadcast_arrays(
+        self, name: str, arrays: Sequence[np.ndarray], root: int = 0
+    ) -> list[np.ndarray]:
+        """Returns the root's arrays, bit for bit. The others' give only the dtypes."""
+        if self.link is None:
+            return list(arrays)
+        dtypes = [array.dtype for array in arrays]
+        with self.exchange(f"{name} of {', '.join(map(str, dtypes))} from worker {root}") as wire:
+            data = encoding.encode(arrays) if self.index == root else None
+            return encoding.decode(encoding.broadcast_bytes(wire, data, root), dtypes)
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        rows = self.gather_bytes("all_gather_object", pickle.dumps(value))
+        return [pickle.loads(row) for row in rows]
+
+    def broadcast_object(self, value: Any, root: int) -> Any:
+        if not 0 <= root < self.size:
+            raise ValueError(f"root must be a worker index from 0 to {self.size - 1}, not {root}.")
+        data = np.frombuffer(pickle.dumps(value) if self.index == root else b"", np.uint8)
+        (data,) = self.broadcast_arrays("broadcast_object", [data], root)
+        return value if self.index == root else pickle.loads(data.tobytes())
+
+    def step(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds work that holds collectives, so that an error in it reaches the peers."""
+        if self.link is None:
+            return contextlib.nullcontext()
+        return order_of(self.link, self.host).reporting()
+
+
+def _static_specs(tensors: Sequence[tf.Tensor], rules: Sequence[Rule]) -> list[Spec] | None:
+    """Returns None unless the trace knows every size on which the workers must agree."""
+    specs = []
+    for tensor, rule in zip(tensors, rules, strict=True):
+        if tensor.shape.rank is None:
+            return None
+        shape = rule.shared_shape(tensor.shape)
+        if shape.count(None) > (rule.kind == "CONCAT"):
+            return None
+        specs.append((np.dtype(tensor.dtype.as_numpy_dtype), shape))
+    return specs
+
+
+def _adopt(array: np.ndarray, dtype: tf.DType) -> tf.Tensor:
+    return as_tensor(array) if array.nbytes >= 1 << 16 and array.size else tf.constant(array, dtype)
+
+
+def _op_name(name: str) -> str:
+    return "tfdist_" + "".join(letter if letter.isalnum() else "_" for letter in name)

@@ -1,0 +1,55 @@
+"""Keeps a worker's exchanges in step with its peers': in program order, and after an error."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from strategies.health import watchdog
+from strategies.runtime import tracing
+from strategies.transport.process_group import Link
+
+
+class Order:
+    """Orders a link's exchanges in every graph, by writing one variable before and after each."""
+
+    def __init__(self, link: Link, host: str) -> None:
+        self._monitor, self._turn = link.monitor, link.callers.turn
+        self._variable = tracing.plain_variable(np.int64(0), host, "tfdist_order")
+
+    def step(self) -> tf.Operation:
+        handle = self._variable.handle
+        return tf.raw_ops.AssignVariableOp(resource=handle, value=tf.constant(0, tf.int64))
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        """Surrounds a function, whose exchanges TensorFlow makes on threads of its own."""
+        with self._turn.held(), self.reporting():
+            yield
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Tells the other workers if the work inside raises."""
+        monitor = self._monitor
+        try:
+            yield
+        except BaseException as error:
+            watchdog.raise_if_ctrl_c(error)
+            # TensorFlow reports whatever a callback raised as an UnknownError.
+            if monitor.failure is not None and isinstance(error, tf.errors.OpError):
+                raise monitor.failure from None
+            if not getattr(error, "_tfdist_counted", False):
+                vars(error)["_tfdist_counted"] = True
+                monitor.stumble(error)
+            raise
+
+
+_orders: "weakref.WeakKeyDictionary[Link, Order]" = weakref.WeakKeyDictionary()
+
+
+def order_of(link: Link, host: str) -> Order:
+    if link not in _orders:
+        _orders[link] = Order(link, host)
+    return _orders[link]

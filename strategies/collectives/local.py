@@ -1,0 +1,196 @@
+"""Lets the replicas of one process meet while a graph runs, inside any control flow.
+
+Each replica posts its tensors to the first, which combines them and posts the result back.
+Queues carry them: they hold no thread while they wait, take any dtype and shape, and copy nothing.
+"""
+
+import contextlib
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from strategies.collectives.host import Workers
+from strategies.health import timeout, watchdog
+from strategies.runtime import logs, tracing
+from strategies.transport import callers, grpc_start
+
+Combine = Callable[[list[list[tf.Tensor]]], list[tf.Tensor]]
+
+# A replica's status is its count of collectives, plus this times the number of the one it is in.
+_SITE = 1 << 40
+_MISMATCH = "Every replica must run the same collectives in the same order, but replica"
+
+
+class Mailroom:
+    def __init__(self, devices: Sequence[str], first_replica: int, workers: Workers) -> None:
+        replicas, self._all_cpus = len(devices), all("CPU" in device for device in devices)
+        self._first_replica, self._workers, self._host = first_replica, workers, workers.host
+        self._statuses = [
+            tracing.plain_variable(np.int64(0), self._host, "tfdist_status")
+            for _ in range(replicas)
+        ]
+        with tf.init_scope(), tf.device(self._host):
+            self._inboxes = {replica: _queue() for replica in range(1, replicas)}
+            self._outboxes = {replica: _queue() for replica in range(1, replicas)}
+        self._sites: dict[str, int] = {}
+        self._lock = threading.RLock()
+        self._turn = callers.Turn()
+        self._running = 0
+        self._dirty = self._warned = False
+        self._failure: Exception | None = None
+        self._waited = 0.0
+        self._last_seen: list[int] | None = None
+        self._missing = ""
+        watchdog.watch(self)
+
+    def attend(
+        self, replica: int, what: str, meeting: Callable[[], list[tf.Tensor]]
+    ) -> list[tf.Tensor]:
+        """Traces `meeting` after the replica's earlier ones, and where the watchdog can see it."""
+        tracing.require([self])
+        site = self._sites.setdefault(what, len(self._sites) + 1) * _SITE
+        with tf.control_dependencies([self._add_to_status(replica, site + 1)]):
+            results = meeting()
+        with tf.control_dependencies(results):
+            self._add_to_status(replica, -site)
+        return results
+
+    def _add_to_status(self, replica: int, amount: int) -> tf.Operation:
+        with tf.device(self._host):
+            handle, value = self._statuses[replica].handle, tf.constant(amount, tf.int64)
+            return tf.raw_ops.AssignAddVariableOp(resource=handle, value=value)
+
+    def exchange(
+        self, replica: int, signature: str, tensors: list[tf.Tensor], combine: Combine
+    ) -> list[tf.Tensor]:
+        """Returns `combine` of all replicas' tensors, which must keep their number and dtypes."""
+        dtypes = [tensor.dtype for tensor in tensors]
+        if replica > 0:
+            with tf.control_dependencies([self._send(self._inboxes[replica], signature, tensors)]):
+                return self._receive(self._outboxes[replica], signature, dtypes, 0, replica)
+        parts = [self._receive(box, signature, dtypes, r, 0) for r, box in self._inboxes.items()]
+        results = combine([tensors, *parts])
+        sent = [self._send(box, signature, results) for box in self._outboxes.values()]
+        with tf.control_dependencies(sent):
+            return [tf.identity(results[0]), *results[1:]]
+
+    def _bundling_device(self) -> contextlib.AbstractContextManager[Any]:
+        """Between CPUs a bundle moves in one piece. From a GPU, each tensor is copied anyway."""
+        return contextlib.nullcontext() if self._all_cpus else tf.device(self._host)
+
+    def _send(self, box: Any, signature: str, tensors: Sequence[tf.Tensor]) -> tf.Operation:
+        with self._bundling_device():
+            bundle = tf.raw_ops.OptionalFromValue(components=tensors)
+        with tf.device(self._host):
+            components = [tf.constant(signature), bundle]
+            return tf.raw_ops.QueueEnqueueV2(handle=box.queue_ref, components=components)
+
+    def _receive(
+        self, box: Any, signature: str, dtypes: list[tf.DType], sender: int, receiver: int
+    ) -> list[tf.Tensor]:
+        sender, receiver = sender + self._first_replica, receiver + self._first_replica
+        with tf.device(self._host):
+            theirs, bundle = tf.raw_ops.QueueDequeueV2(
+                handle=box.queue_ref, component_types=[tf.string, tf.variant]
+            )
+            text = [f"{_MISMATCH} {receiver} is in {signature}, and replica {sender} in", theirs]
+            check = tf.raw_ops.Assert(condition=tf.equal(theirs, signature), data=text)
+        with self._bundling_device(), tf.control_dependencies([check]):
+            return tf.raw_ops.OptionalGetValue(
+                optional=bundle, output_types=dtypes, output_shapes=[None] * len(dtypes)
+            )
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        # The queues cannot tell one thread's tensors from another's.
+        with self._turn.held(), self._watched():
+            yield
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        with self._lock:
+            self._running += 1
+            self._waited, self._last_seen, self._warned = 0.0, None, False
+        try:
+            yield
+        except BaseException as error:
+            self._dirty = True
+            watchdog.raise_if_ctrl_c(error)
+            if self._failure is not None and isinstance(error, tf.errors.OpError):
+                raise self._failure from None
+            raise
+        finally:
+            with self._lock:
+                self._running -= 1
+                if self._dirty and not self._running:
+                    self._reset()
+
+    def interrupt(self, failure: Exception) -> None:
+        """Makes the functions that are running raise `failure`, if they wait for a replica."""
+        with self._lock:
+            if not self._running or self._failure is not None:
+                return
+            self._failure, self._dirty = failure, True
+            with tf.init_scope():
+                for box in self._boxes():
+                    self._send(box, "no collective", [tf.constant(0)])
+
+    def _reset(self) -> None:
+        """Leaves nothing of a failed step for the next one to mistake for its own."""
+        with tf.device(self._host):
+            for box in self._boxes():
+                for _ in range(int(box.size())):
+                    box.dequeue()
+            for status in self._statuses:
+                status.assign(0)
+        self._dirty, self._failure = False, None
+
+    def _boxes(self) -> list[Any]:
+        return [*self._inboxes.values(), *self._outboxes.values()]
+
+    def tick(self, elapsed: float, interrupted: bool) -> None:
+        link = self._workers.link
+        if not self._running or (link and link.monitor.wait):
+            self._last_seen = None
+            self._note_missing("")
+            return
+        seen = [int(status.numpy()) for status in self._statuses]
+        moving = seen != self._last_seen or max(seen) < _SITE
+        self._waited, self._last_seen = 0.0 if moving else self._waited + elapsed, seen
+        if moving:
+            self._note_missing("")
+            return
+        # A function that is called from within another adds its number to that one's.
+        sites = {number: what for what, number in list(self._sites.items())}
+        what = sites.get(max(seen) // _SITE, "several collectives at once")
+        absent = [self._first_replica + r for r, status in enumerate(seen) if status < _SITE]
+        names = logs.name_all("replica", absent) or "the other devices"
+        self._note_missing(names if absent else "")
+        if link and link.monitor.failure is not None:
+            self.interrupt(link.monitor.failure)
+        elif interrupted or self._waited >= self._workers.timeout:
+            message = timeout.expiry_message(self._workers.timeout, what, names)
+            message += " Replicas must take the same branch around a collective."
+            failure = tf.errors.DeadlineExceededError(None, None, message)
+            if interrupted:
+                failure = tf.errors.CancelledError(None, None, f"Interrupted in {what}.")
+            self.interrupt(failure)
+            if not absent:  # They are inside a device collective, which only this can end.
+                grpc_start.abort(failure)
+        elif self._waited >= timeout.WARN_AFTER_SECONDS and not self._warned:
+            self._warned = True
+            logs.logger.warning(timeout.warning_message(self._waited, what, names))
+
+    def _note_missing(self, names: str) -> None:
+        """Lets the other workers name them. Another strategy's idle mailroom must not erase it."""
+        if names != self._missing and self._workers.link is not None:
+            self._missing = self._workers.link.monitor.missing_replicas = names
+
+
+def _queue() -> Any:
+    name = f"tfdist_{uuid.uuid4().hex}"
+    return tf.queue.FIFOQueue(-1, [tf.string, tf.variant], shared_name=name)

@@ -1,0 +1,1 @@
+"""Finding out why a job does not go on, and saying so."""

@@ -1,0 +1,49 @@
+"""Puts errors, signatures and the states of late workers into words."""
+
+import os
+
+from strategies.health.event_log import Notice
+
+VARIABLE_CREATION = "the creation of variables"
+FROM_THREAD = " from thread "
+
+
+def why_late(status: Notice) -> str:
+    if status["missing_replicas"]:
+        return f"alive, but its {status['missing_replicas']} has not got there"
+    if status["since_saving"] is not None and status["since_saving"] < 1:
+        return "saving"
+    return "alive, but has not got there"
+
+
+def mismatch_message(sides: dict[int, str]) -> str:
+    alike = len(os.path.commonprefix(list(sides.values())))
+    lines = "".join(f"\n  worker {w}: {excerpt(sides[w], alike)}" for w in sorted(sides))
+    if any(signature.startswith(VARIABLE_CREATION) for signature in sides.values()):
+        return (
+            f"The workers build unlike models, or build them at different points:{lines}\nEvery "
+            "worker must create the same variables in the strategy's scope, in one order."
+        )
+    if any(FROM_THREAD in signature for signature in sides.values()):
+        return (
+            f"The workers are in different collectives:{lines}\nEvery worker must run the same "
+            "collectives in the same order, and each from the same thread. Run them all from one."
+        )
+    return (
+        f"The workers are in different collectives:{lines}\nEvery worker must run the same "
+        "collectives, with the same shapes and dtypes, in the same order."
+    )
+
+
+def excerpt(signature: str, position: int) -> str:
+    """The start of a long signature, and the part around `position`."""
+    start = position - 60 if position > 160 else 0
+    head = f"{signature[:60]} ... " if start else ""
+    return head + signature[start : start + 240] + (" ..." if len(signature) > start + 240 else "")
+
+
+def describe(error: BaseException) -> str:
+    text = str(error).strip()
+    if len(text) > 2000:  # TensorFlow's errors put the reason after a long traceback.
+        text = f"{text[:300]} ... {text[-1500:]}"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

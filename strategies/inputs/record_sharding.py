@@ -1,0 +1,101 @@
+"""The feeds for pipelines in which each record is parsed on one worker only."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from strategies.collectives import encoding
+from strategies.collectives.communicator import Collectives
+from strategies.inputs import stages
+from strategies.inputs.batch_spec import Layout, filler
+from strategies.inputs.inspection import Pipeline
+from strategies.inputs.sharding import OWN_DATA, GlobalBatches, ReplicaBatches, WholeBatches
+
+
+def _check_same_records(marks: np.ndarray, serial: np.ndarray, has_data: bool) -> None:
+    if (marks != marks[0]).any():
+        raise ValueError(
+            f"worker 0 and worker {(marks != marks[0]).argmax()} read different records for one "
+            f"batch, so they list different files or hold different data. {OWN_DATA} If they do "
+            "hold the same files, delete the dataset's cache files, and restore each worker's "
+            "iterator from a checkpoint of its own."
+        )
+    Pipeline.find(int(serial)).on_step(has_data)
+
+
+class OwnShares(ReplicaBatches):
+    """Each worker has parsed its own replicas' shares of the global batch."""
+
+    def _check(self, marks: np.ndarray, serial: np.ndarray, has_data: bool) -> None:
+        # A mark names the worker that made it, which shows up another's iterator checkpoint.
+        firsts = np.cumsum([0, *self._collectives.replicas_by_worker[:-1]])
+        _check_same_records(marks ^ firsts, serial, has_data)
+
+
+class JoinedBatches(GlobalBatches):
+    """The workers that have parsed a batch, or some rows of it, send it to the others.
+
+    Args:
+        collectives: The replicas.
+        layout: That of a finished batch.
+        parsed: That of a batch before the `final` maps.
+        final: The map stages to run on the joined batch.
+    """
+
+    def __init__(
+        self, collectives: Collectives, layout: Layout, parsed: Layout, final: Sequence[Any]
+    ) -> None:
+        super().__init__(collectives, layout)
+        self._parsed, self._final = parsed, tuple(final)
+
+    def _identity(self) -> tuple[Any, ...]:
+        return (*super()._identity(), self._final)
+
+    def uncut(self) -> "WholeJoinedBatches":
+        return WholeJoinedBatches(self._collectives, self.layout, self._parsed, self._final)
+
+    def read(self, iterators: Sequence[Any], serial: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        is_data, mark, (owners, leaves) = iterators[0].get_next()
+        is_data, leaves = self._on_host(
+            self._join, [is_data, mark, serial, owners], leaves, self._parsed.specs
+        )
+        if owners.shape.rank:  # The parts of a batch have left its size open.
+            with tf.device(self.workers.host):
+                leaves = tf.cond(is_data, lambda: self._finished(leaves), self._fillers)
+        return is_data, self._cut(leaves)
+
+    def _finished(self, leaves: Sequence[tf.Tensor]) -> tuple[Any, ...]:
+        specs = self._parsed.specs
+        sized = [tf.ensure_shape(v, spec.shape) for v, spec in zip(leaves, specs, strict=True)]
+        return self.layout.leaves(stages.mapped(self._parsed.nest(sized), self._final))
+
+    def _fillers(self) -> tuple[Any, ...]:
+        return tuple(map(filler, self._specs))
+
+    def _join(
+        self,
+        is_data: np.ndarray,
+        mark: np.ndarray,
+        serial: np.ndarray,
+        owners: np.ndarray,
+        arrays: list[np.ndarray],
+    ) -> tuple[bool, list[np.ndarray]]:
+        marks = self._states(is_data, mark)[:, 1] ^ np.arange(self.workers.size)
+        _check_same_records(marks, serial, bool(is_data))
+        if not is_data:
+            return False, arrays
+        if owners.ndim == 0:
+            return True, self.workers.broadcast_arrays("a parsed batch", arrays, int(owners))
+        rows = self.workers.gather_bytes("the rows of a batch", encoding.encode(arrays).tobytes())
+        dtypes = [array.dtype for array in arrays]
+        parts = [
+            encoding.decode(np.frombuffer(rows[w], np.uint8), dtypes) for w in np.unique(owners)
+        ]
+        places = np.argsort(np.argsort(owners, kind="stable"))
+        return True, [np.concatenate(pieces)[places] for pieces in zip(*parts, strict=True)]
+
+
+class WholeJoinedBatches(JoinedBatches, WholeBatches):
+    """Yields each joined batch uncut and on the host."""

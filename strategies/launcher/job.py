@@ -1,0 +1,265 @@
+"""One run of a job, from starting its workers to the end of the last process."""
+
+import contextlib
+import copy
+import dataclasses
+import json
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from strategies.launcher import hosts, processes, root_cause, supervisor
+from strategies.launcher.evidence import Evidence
+from strategies.launcher.mpiexec import Mpiexec
+from strategies.launcher.output import Console
+from strategies.launcher.relay import Relay
+from strategies.launcher.resources import Share
+from strategies.launcher.root_cause import Failure
+from strategies.launcher.signals import Interrupts
+
+_POLL_SECONDS = 0.05
+_LAST_WORDS_SECONDS = 5.0  # After a failure, for the others to end with their own message.
+_TERMINATE_SECONDS = 1.5
+_RELEASE_SECONDS = 2.0  # For mpiexec to remove its own files.
+_SCRIPT_RUNNER = str(Path(__file__).absolute().with_name("script_runner.py"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What to start.
+
+    Attributes:
+        command: The script and its arguments.
+        shares: The workers on this host, by their index in the whole group.
+        mpiexec: What starts them, or None to start them directly with a TF_CONFIG.
+        addresses: For TF_CONFIG, those of the whole group, or None to take free ports here.
+    """
+
+    command: Sequence[str]
+    shares: Mapping[int, Share]
+    mpiexec: Mpiexec | None
+    addresses: Sequence[str] | None
+
+
+def run_attempt(job: Job, restart: int, console: Console, interrupts: Interrupts) -> Failure | None:
+    """Runs the job once, and returns why it failed, if it did. Leaves no process behind."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tfdist-")))
+        return _Attempt(job, folder, console, interrupts, stack).run(restart)
+
+
+class _Attempt:
+    def __init__(
+        self,
+        job: Job,
+        folder: Path,
+        console: Console,
+        interrupts: Interrupts,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._job, self._folder = job, folder
+        self._console, self._interrupts = console, interrupts
+        self._evidence = Evidence()
+        self._log = folder / "keepers.log"
+        # Each process that was started here, and the workers that cannot go on without it.
+        self._started: dict[subprocess.Popen[bytes], list[int]] = {}
+        self._selector = stack.enter_context(selectors.DefaultSelector())
+        self._relays: dict[tuple[int, int], Relay] = {}
+        self._orders: list[int] = []
+        for index in job.shares:
+            os.mkfifo(folder / f"orders-{index}")
+            self._orders.append(os.open(folder / f"orders-{index}", os.O_RDWR | os.O_NONBLOCK))
+            stack.callback(os.close, self._orders[-1])
+            for fd in (1, 2):
+                relay = self._relays[index, fd] = Relay(folder, index, fd, console)
+                stack.callback(relay.close)
+                self._selector.register(relay, selectors.EVENT_READ)
+
+    def run(self, restart: int) -> Failure | None:
+        processes.adopt_orphans()
+        inherited = processes.children()  # A shell that exec'd the launcher may have left some.
+        self._interrupts.pass_to(self._order)
+        try:
+            if not self._interrupts.received:
+                self._start(restart)
+            explain = self._supervise()
+        finally:
+            self._interrupts.pass_to(None)
+            self._release()
+            processes.kill_descendants(spared=inherited)
+            for note in self._folder.glob("shm-*"):
+                Path("/dev/shm", note.name.removeprefix("shm-")).unlink(missing_ok=True)
+        for relay in self._relays.values():
+            relay.drain()
+        for screen in self._console.screens.values():
+            screen.finish()
+        return explain()
+
+    def _start(self, restart: int) -> None:
+        job = self._job
+        variables = {
+            "TFDIST_REPORT_DIR": str(self._folder),
+            "TFDIST_RESTART": str(restart),
+            "PYTHONUNBUFFERED": "1",
+        }
+        if job.mpiexec:
+            for index in job.shares:
+                self._write_plan(index, variables)
+            command = job.mpiexec.command(len(job.shares), supervisor.command(self._folder))
+            self._spawn(command, list(job.shares), stdin=subprocess.DEVNULL)
+            return
+        cluster = {"worker": job.addresses or hosts.free_loopback_addresses(len(job.shares))}
+        for index in job.shares:
+            config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
+            self._write_plan(index, {**variables, "TF_CONFIG": json.dumps(config)})
+            self._spawn(supervisor.command(self._folder, index), [index], stdin=None)
+
+    def _write_plan(self, index: int, variables: Mapping[str, str]) -> None:
+        share, note = self._job.shares[index], self._folder / f"leaving-{index}.json"
+        # mpiexec would swallow input that the script never asks for, so the chief goes round it.
+        chief_stdin = f"/proc/{os.getpid()}/fd/0" if self._job.mpiexec else None
+        plan = {
+            "command": [sys.executable, _SCRIPT_RUNNER, str(note), *self._job.command],
+            "variables": {**share.variables, **variables},
+            "cores": share.cores,
+            "orders": str(self._folder / f"orders-{index}"),
+            "stdin": os.devnull if index else chief_stdin,
+            "stdout": self._relays[index, 1].path,
+            "stderr": self._relays[index, 2].path,
+        }
+        (self._folder / f"plan-{index}.json").write_text(json.dumps(plan))
+
+    def _spawn(self, command: list[str], workers: list[int], stdin: int | None) -> None:
+        # A TF_CONFIG left in the shell would take precedence over MPI.
+        environment = {name: value for name, value in os.environ.items() if name != "TF_CONFIG"}
+        with self._log.open("ab") as log:
+            process = subprocess.Popen(
+                command,
+                env=environment,
+                stdin=stdin,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._started[process] = workers
+
+    def _supervise(self) -> Callable[[], Failure | None]:
+        """Waits for the job's end. Returns what explains it, to call once all output is in."""
+        interrupts = self._interrupts
+        self._wait(lambda: bool(interrupts.received or self._has_failed()))
+        if interrupts.received:
+            self._wait_after_interrupt()
+            return self._explain_interrupt
+        self._wait_at_most(_LAST_WORDS_SECONDS)
+        if self._all_succeeded():
+            return self._show_warnings
+        # What happens from here on is the launcher's doing, and no evidence of the cause.
+        evidence = copy.deepcopy(self._evidence)
+        lost_code = next((process.returncode for process in self._lost()), None)
+        self._order(signal.SIGTERM)
+        self._order(signal.SIGCONT)
+        self._wait_at_most(_TERMINATE_SECONDS)
+        return lambda: self._explain_failure(evidence, lost_code)
+
+    def _wait(self, is_over: Callable[[], bool]) -> None:
+        """Relays output until no worker is running, or `is_over()`."""
+        while True:
+            # In this order, so that a process that has gone has had all its records read.
+            for process in self._started:
+                process.poll()
+            self._evidence.update(self._folder)
+            if not self._any_running() or is_over():
+                return
+            next_look = time.monotonic() + _POLL_SECONDS
+            while (remaining := next_look - time.monotonic()) > 0:
+                ready = {key.fileobj for key, _ in self._selector.select(remaining)}
+                for relay in self._relays.values():
+                    if relay in ready:
+                        relay.pump()
+            for relay in self._relays.values():
+                relay.match_window_size()
+            for screen in self._console.screens.values():
+                screen.show_due_lines()
+
+    def _wait_at_most(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        self._wait(lambda: time.monotonic() > min(deadline, self._interrupts.deadline))
+
+    def _wait_after_interrupt(self) -> None:
+        interrupts = self._interrupts
+        if interrupts.received == signal.SIGINT:
+            # A person is waiting, and a worker whose peer has gone may be stuck inside MPI.
+            self._wait(lambda: self._has_failed() or time.monotonic() > interrupts.deadline)
+            self._wait_at_most(_LAST_WORDS_SECONDS)
+        else:
+            self._wait(lambda: time.monotonic() > interrupts.deadline)
+
+    def _with_open_workers(self) -> list[subprocess.Popen[bytes]]:
+        """Returns the processes that have a worker whose end is not on record."""
+        ended = self._evidence.exits.keys()
+        return [process for process, workers in self._started.items() if set(workers) - ended]
+
+    def _any_running(self) -> bool:
+        return any(process.returncode is None for process in self._with_open_workers())
+
+    def _lost(self) -> list[subprocess.Popen[bytes]]:
+        """Returns the keepers, or the mpiexec, that ended before their workers."""
+        return [process for process in self._with_open_workers() if process.returncode is not None]
+
+    def _has_failed(self) -> bool:
+        return self._evidence.shows_failure() or bool(self._lost())
+
+    def _all_succeeded(self) -> bool:
+        return [end.code for end in self._evidence.exits.values()] == [0] * len(self._job.shares)
+
+    def _order(self, number: int) -> None:
+        for fifo in self._orders:
+            os.write(fifo, bytes([number]))
+
+    def _release(self) -> None:
+        self._order(supervisor.RELEASE)
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        for process in self._started:
+            try:
+                process.wait(max(deadline - time.monotonic(), 0))
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+    def _log_lines(self) -> list[str]:
+        lines = self._log.read_text(errors="replace").splitlines()
+        return [line for line in lines if line.strip("-= \0")]
+
+    def _show_warnings(self) -> None:
+        if lines := self._log_lines():
+            self._console.say(root_cause.with_lines("the job succeeded.", "Warnings", lines))
+
+    def _explain_interrupt(self) -> Failure | None:
+        number = self._interrupts.received
+        if number is None or self._all_succeeded():
+            return None
+        return Failure(f"stopped by {number.name}.", 128 + number)
+
+    def _explain_failure(self, evidence: Evidence, lost_code: int | None) -> Failure:
+        errors = {index: self._relays[index, 2] for index in self._job.shares}
+        if evidence.shows_failure():
+            tails = {index: relay.tail for index, relay in errors.items()}
+            return root_cause.first_cause(evidence, tails, lost_code or 1)
+        if self._job.mpiexec and evidence.exits:
+            left = max(evidence.exits, key=lambda index: evidence.exits[index].time)
+            message = f"mpiexec ended the job after worker {left} left without finalizing MPI."
+            return Failure(message, 1)
+        starter = "mpiexec" if self._job.mpiexec else "a worker's parent process"
+        message = f"{starter} {root_cause.how_it_ended(lost_code or 0)} while workers were running."
+        message = root_cause.with_lines(message, "It said", self._log_lines()[-12:])
+        last = max(errors, key=lambda index: errors[index].last_heard)
+        if errors[last].tail:
+            message = root_cause.with_lines(
+                f"{message}\n ", f"From worker {last}", errors[last].tail
+            )
+        return Failure(message, root_cause.shell_code(lost_code or 1))

@@ -1,0 +1,167 @@
+"""Runs each replica on a thread of its own, one at a time, and lets them meet."""
+
+import contextlib
+import dataclasses
+import enum
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+
+@dataclasses.dataclass
+class Meeting:
+    """A replica's request. The first one's `resolve` is given every replica's `payload`."""
+
+    name: str
+    payload: Any
+    resolve: Callable[[list[Any]], Sequence[Any]]
+
+
+class _State(enum.Enum):
+    READY = enum.auto()
+    AWAY = enum.auto()
+    MEETING = enum.auto()
+    DONE = enum.auto()
+
+
+class _Cancelled(BaseException):
+    """Unwinds a replica after another has failed."""
+
+
+class Turns:
+    """Only one replica runs Python at any time, so the user's code needs no locks."""
+
+    def __init__(
+        self,
+        count: int,
+        first_replica: int,
+        on_turn: Callable[[int], None],
+        on_failure: Callable[[], None],
+    ) -> None:
+        self._first_replica, self._on_turn, self._on_failure = first_replica, on_turn, on_failure
+        self._states = [_State.READY] * count
+        self._values: list[Any] = [None] * count
+        self._turn: int | None = None
+        self._error: BaseException | None = None
+        self._lock = threading.Lock()
+        self._wake = [threading.Condition(self._lock) for _ in range(count)]
+        self._idle = threading.Condition(self._lock)
+
+    def run(self, function: Callable[[int], Any]) -> list[Any]:
+        """Returns each replica's result, or raises the first error. Meetings resolve here."""
+        threads = [
+            threading.Thread(target=self._main, args=(replica, function), daemon=True)
+            for replica in range(len(self._states))
+        ]
+        for thread in threads:
+            thread.start()
+        try:
+            while self._advance():
+                self._resolve()
+        except BaseException as error:
+            self._fail(error)
+            while self._advance():
+                pass
+        for thread in threads:
+            thread.join()
+        if self._error is not None:
+            raise self._error
+        return self._values
+
+    def _advance(self) -> bool:
+        """Runs replicas until none can go on. Returns whether any waits at a meeting."""
+        with self._lock:
+            if self._error is not None:
+                self._states = [_State.READY if s is _State.MEETING else s for s in self._states]
+            if self._turn is None:
+                self._pass_turn()
+            self._idle.wait_for(lambda: self._turn is None and _State.AWAY not in self._states)
+            return _State.MEETING in self._states
+
+    def _resolve(self) -> None:
+        if self._error is not None:
+            return
+        names = [
+            value.name if state is _State.MEETING else None
+            for state, value in zip(self._states, self._values, strict=True)
+        ]
+        if len(set(names)) > 1:
+            raise RuntimeError(_disagreement(names, self._first_replica))
+        self._values = list(self._values[0].resolve([m.payload for m in self._values]))
+        self._states = [_State.READY] * len(self._states)
+
+    def _main(self, replica: int, function: Callable[[int], Any]) -> None:
+        try:
+            self._await_turn(replica)
+            self._values[replica] = function(replica)
+        except _Cancelled:
+            pass
+        except BaseException as error:
+            self._fail(error)
+        self._release(replica, _State.DONE)
+
+    def meet(self, replica: int, meeting: Meeting) -> Any:
+        self._values[replica] = meeting
+        self._release(replica, _State.MEETING)
+        self._await_turn(replica)
+        return self._values[replica]
+
+    @contextlib.contextmanager
+    def away(self, replica: int) -> Iterator[None]:
+        """Lets the others run while this replica waits for them inside TensorFlow."""
+        self._release(replica, _State.AWAY)
+        try:
+            yield
+        except BaseException:
+            self._return(replica)
+            raise
+        self._return(replica)
+        if self._error is not None:
+            raise _Cancelled
+
+    def _return(self, replica: int) -> None:
+        with self._lock:
+            self._states[replica] = _State.READY
+            if self._turn is None:
+                self._pass_turn()
+            self._wake[replica].wait_for(lambda: self._turn == replica)
+
+    def _await_turn(self, replica: int) -> None:
+        with self._lock:
+            self._wake[replica].wait_for(lambda: self._turn == replica)
+        if self._error is not None:
+            raise _Cancelled
+
+    def _release(self, replica: int, state: _State) -> None:
+        with self._lock:
+            self._states[replica] = state
+            self._pass_turn()
+
+    def _pass_turn(self) -> None:
+        self._turn = self._states.index(_State.READY) if _State.READY in self._states else None
+        if self._turn is None:
+            self._idle.notify()
+        else:
+            self._on_turn(self._turn)
+            self._wake[self._turn].notify()
+
+    def _fail(self, error: BaseException) -> None:
+        if self._error is None:
+            self._error = error
+            self._on_failure()
+
+
+def _disagreement(names: Sequence[str | None], first_replica: int) -> str:
+    """Says where each replica is. None stands for one that has returned."""
+    groups: dict[str | None, list[int]] = {}
+    for replica, name in enumerate(names, first_replica):
+        groups.setdefault(name, []).append(replica)
+    places = "; ".join(
+        f"{logs.name_all('replica', replicas)} "
+        + ("returned without getting there" if name is None else f"got to {name}")
+        for name, replicas in sorted(groups.items(), key=lambda item: item[0] is None)
+    )
+    return (
+        f"The replicas cannot meet: {places}. Every replica must make the same collectives and "
+        "merge calls, in the same order."
+    )

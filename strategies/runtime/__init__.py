@@ -1,0 +1,1 @@
+"""What the library needs of the process and of TensorFlow: patches, versions, memory, logs."""

@@ -1,0 +1,1 @@
+"""Moving bytes between workers, and the process group that owns the connections."""

@@ -1,0 +1,185 @@
+"""The transport over TensorFlow's own collectives, with notices in its key-value store."""
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from strategies.cluster import ports
+from strategies.cluster.addresses import place_on_host
+from strategies.transport import buffers, grpc_start, shared_memory, tcp_start
+from strategies.transport.tcp import Sockets
+from tfdist_values import _tf
+
+_GROUP_KEY = 0x74666400
+_SEGMENT_BYTES = 2 << 20  # For each worker. Larger messages take fresh pages at every hop.
+_GATHER_UP_TO_BYTES = 512 << 10
+_SHARED_FROM_BYTES = 64 << 10
+_BROADCAST_BYTES = 4 << 20
+
+
+class CollectiveWire:
+    """Implements `Wire`. A collective's key comes from the tag, so unlike calls never meet.
+
+    Data go round gRPC if they can: over `direct` connections, and on one host in shared memory.
+    """
+
+    name = "collective"
+    call_cost = 2 << 20
+
+    def __init__(self, addresses: Sequence[str], index: int, direct: bool) -> None:
+        self._addresses, self._wants_direct = addresses, direct
+        self.index, self.size = index, len(addresses)
+        self._device = f"/job:worker/replica:0/task:{index}/device:CPU:0"
+        self._tag = 0
+        self._error: Exception | None = None
+        self._keys: dict[tuple, Any] = {}
+        self._keys_in_use: set[int] = set()
+        self._received = self._posted = 0
+        with self._on_host():
+            self._group = {
+                "group_size": tf.constant(self.size),
+                "group_key": tf.constant(_GROUP_KEY),
+            }
+
+    @contextlib.contextmanager
+    def _on_host(self) -> Iterator[None]:
+        with _tf.context.eager_mode(), tf.device(self._device):
+            yield
+
+    def begin(self, tag: int, on_mismatch: Callable[[], None]) -> None:
+        self._tag = tag
+
+    def _arguments(self, *purpose: object) -> dict[str, Any]:
+        """TensorFlow ties a key to one shape for good, so no two purposes may share one."""
+        identity = (self._tag, *purpose)
+        if identity not in self._keys:
+            key = zlib.crc32(repr(identity).encode()) >> 2
+            while key in self._keys_in_use:
+                key += 1
+            self._keys_in_use.add(key)
+            self._keys[identity] = tf.constant(key)
+        return {**self._group, "instance_key": self._keys[identity]}
+
+    @functools.cached_property
+    def _direct(self) -> Sockets | None:
+        """Every worker first asks for this, and for `_shared`, in the same exchange."""
+        return tcp_start.connect(
+            self._addresses, self.index, self._wants_direct, self._gather, self._check
+        )
+
+    @functools.cached_property
+    def _shared(self) -> shared_memory.SharedSums | None:
+        on_one_host = place_on_host(self._addresses, self.index)[1] == self.size
+        if self._direct is None or not self.gather(np.array([on_one_host], np.uint8)).all():
+            return None
+        return shared_memory.connect(self.index, self.gather)
+
+    def _check(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def sum(self, array: np.ndarray) -> np.ndarray:
+        if array.nbytes >= _SHARED_FROM_BYTES and self._shared:
+            return self._shared.sum(array, lambda: self.gather(np.empty(0, np.uint8)))
+        if array.nbytes * self.size <= _GATHER_UP_TO_BYTES:  # It takes half the rounds.
+            rows = self.gather(array.view(np.uint8)).view(array.dtype)
+            with np.errstate(all="ignore"):
+                return rows.sum(axis=0, dtype=array.dtype)
+        if self._direct:
+            return self._direct.sum(array, self._tag)
+        chunks = round(array.nbytes / (self.size * _SEGMENT_BYTES))
+        if chunks <= 1:
+            return self._sum(array)
+        result = buffers.take(array.size, array.dtype)
+        step = -(-array.size // (chunks * buffers.ALIGNMENT)) * buffers.ALIGNMENT
+        for start in range(0, array.size, step):
+            result[start : start + step] = self._sum(array[start : start + step])
+        return result
+
+    def _sum(self, array: np.ndarray) -> np.ndarray:
+        with self._on_host():
+            total = tf.raw_ops.CollectiveReduceV2(
+                input=buffers.as_tensor(array),
+                ordering_token=[],
+                merge_op="Add",
+                final_op="Id",
+                communication_hint="ring",
+                **self._arguments("sum", array.dtype.name, array.size),
+            )
+        return total._numpy()
+
+    def gather(self, data: np.ndarray) -> np.ndarray:
+        return self._direct.gather(data, self._tag) if self._direct else self._gather(data)
+
+    def _gather(self, data: np.ndarray) -> np.ndarray:
+        with self._on_host():
+            rows = tf.raw_ops.CollectiveGatherV2(
+                input=buffers.as_tensor(_words(data)),
+                ordering_token=[],
+                communication_hint="ring",
+                **self._arguments("gather", data.size),
+            )
+        return rows._numpy().view(np.uint8).reshape(self.size, -1)[:, : data.size]
+
+    def broadcast(self, data: np.ndarray, root: int) -> np.ndarray:
+        if self._direct:
+            return self._direct.broadcast(data, root, self._tag)
+        for start in range(0, data.size, _BROADCAST_BYTES):
+            part = data[start : start + _BROADCAST_BYTES]
+            words = _words(part)
+            with self._on_host():
+                arguments = self._arguments("broadcast", root, part.size)
+                if self.index == root:
+                    tf.raw_ops.CollectiveBcastSendV2(input=buffers.as_tensor(words), **arguments)
+                else:
+                    received = tf.raw_ops.CollectiveBcastRecvV2(
+                        shape=[words.size], T=tf.int64, **arguments
+                    )
+                    part[:] = received._numpy().view(np.uint8)[: part.size]
+        return data
+
+    def interrupt(self, error: Exception) -> None:
+        self._error = error
+        grpc_start.abort(error)
+
+    def is_gone(self, worker: int) -> bool:
+        # The kernel still accepts connections for a process that is only frozen.
+        return ports.probe(self._addresses[worker]) is False
+
+    def post(self, notice: str) -> None:
+        """Takes the first free slot. The store keeps only the first value given for a key."""
+        while True:
+            self._posted = max(self._posted, self._received) + 1
+            try:
+                _tf.context.context().set_config_key_value(f"tfdist/{self._posted}", notice)
+            except tf.errors.AlreadyExistsError:
+                continue
+            except tf.errors.OpError as error:
+                raise EOFError from error
+            return
+
+    def receive(self) -> str:
+        try:
+            notice = _tf.context.context().get_config_key_value(f"tfdist/{self._received + 1}")
+        except tf.errors.OpError as error:
+            raise EOFError from error
+        self._received += 1
+        return str(notice)
+
+    def must_outlast_peers(self) -> bool:
+        return False
+
+    def close(self, orderly: bool) -> None:
+        """TensorFlow stops its own server."""
+
+
+def _words(data: np.ndarray) -> np.ndarray:
+    """The collectives have no kernel for bytes."""
+    if padding := -data.size % 8:
+        data = np.concatenate([data, np.zeros(padding, np.uint8)])
+    return data.view(np.int64)

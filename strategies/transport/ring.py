@@ -1,0 +1,37 @@
+"""Sums an array by passing parts of it round a ring of workers."""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+from strategies.transport import buffers
+
+_SEGMENT_BYTES = 1 << 20  # It is still in the cache when it is added.
+
+# Sends the first array's bytes to the next worker, and fills the second from the previous one.
+PassOn = Callable[[np.ndarray, np.ndarray], None]
+
+
+def sum_on_ring(array: np.ndarray, index: int, size: int, pass_on: PassOn) -> np.ndarray:
+    result = buffers.take(array.size, array.dtype)
+    step = size * _SEGMENT_BYTES // array.itemsize
+    for start in range(0, array.size, step):
+        _go_round(array[start : start + step], result[start : start + step], index, size, pass_on)
+    return result
+
+
+def _go_round(
+    source: np.ndarray, result: np.ndarray, index: int, size: int, pass_on: PassOn
+) -> None:
+    """Each segment gains a worker's share on each hop, and then goes round once more, whole."""
+    ends = [source.size * worker // size for worker in range(size + 1)]
+    segments = [slice(*pair) for pair in itertools.pairwise(ends)]
+    segments = segments[index::-1] + segments[:index:-1]
+    outgoing = source[segments[0]]
+    for segment in segments[1:]:
+        pass_on(outgoing.view(np.uint8), result[segment].view(np.uint8))
+        outgoing = buffers.add(result[segment], source[segment], out=result[segment])
+    for segment in segments[:-1]:
+        pass_on(outgoing.view(np.uint8), result[segment].view(np.uint8))
+        outgoing = result[segment]

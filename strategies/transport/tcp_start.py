@@ -1,0 +1,116 @@
+"""Opens the workers' direct connections. Each listens only until its peers have called."""
+
+import contextlib
+import os
+import secrets
+import socket
+import struct
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from strategies.cluster.addresses import is_loopback, split_address
+from strategies.runtime import logs
+from strategies.transport.tcp import Sockets, distances
+
+_SECONDS = 3.0  # What a firewall that drops the calls costs, once.
+_KEEP_ALIVE_SECONDS = 60  # Address translators forget a connection that is idle for minutes.
+_GREETING = struct.Struct("<2q")  # The listener's token, and how far behind it the caller is.
+
+
+def is_wanted() -> bool:
+    setting = os.environ.get("TFDIST_DIRECT", "").strip() or "1"
+    if setting not in ("0", "1"):
+        raise ValueError(f"TFDIST_DIRECT must be 0, to keep to gRPC, or 1, but is {setting!r}.")
+    return setting == "1"
+
+
+def connect(
+    addresses: Sequence[str],
+    index: int,
+    wanted: bool,
+    gather: Callable[[np.ndarray], np.ndarray],
+    check: Callable[[], None],
+) -> Sockets | None:
+    """Called by every worker. Returns None to all unless each wants and gets its connections."""
+    size, token = len(addresses), secrets.randbits(62)
+    outgoing: dict[int, socket.socket] = {}
+    incoming: dict[int, socket.socket] = {}
+
+    def all_have(connections: dict[int, socket.socket]) -> bool:
+        complete = gather(np.array([len(connections) == len(distances(size))], np.uint8))
+        if index == 0 and not complete.all():
+            logs.logger.warning(
+                "worker %d could not connect directly to the others, so all use gRPC, which is "
+                "slower. Let the workers reach each other on any port, or set TFDIST_DIRECT=0.",
+                complete.argmin(),
+            )
+        return bool(complete.all())
+
+    with contextlib.ExitStack() as listening, contextlib.ExitStack() as unless_agreed:
+        port = 0
+        with contextlib.suppress(OSError):  # Its peers then fail to call it.
+            if wanted:
+                listener = listening.enter_context(_listen(addresses[index]))
+                port = listener.getsockname()[1]
+        offers = gather(np.array([wanted, port, token], np.int64).view(np.uint8)).view(np.int64)
+        if not offers[:, 0].all():
+            return None
+        with contextlib.suppress(OSError):
+            for distance in distances(size):
+                worker = (index + distance) % size
+                _, their_port, their_token = offers[worker].tolist()
+                endpoint = _host(addresses[worker]), their_port
+                call = unless_agreed.enter_context(socket.create_connection(endpoint, _SECONDS))
+                call.sendall(_GREETING.pack(their_token, distance))
+                outgoing[distance] = _tuned(call)
+        if not all_have(outgoing):
+            return None
+        with contextlib.suppress(OSError):  # A proxy may have taken a call and not passed it on.
+            deadline = time.monotonic() + _SECONDS
+            while len(incoming) < len(outgoing):
+                if answered := _answer(listener, token, deadline):
+                    incoming[answered[0]] = _tuned(unless_agreed.enter_context(answered[1]))
+        if not all_have(incoming):
+            return None
+        unless_agreed.pop_all()
+    return Sockets(index, size, outgoing, incoming, check)
+
+
+def _host(address: str) -> str:
+    return split_address(address)[0].strip("[]")
+
+
+def _listen(address: str) -> socket.socket:
+    """Any other name may lead to one interface here, and to another from the peers."""
+    if is_loopback(address):
+        family = socket.AF_INET6 if address.startswith("[") else socket.AF_INET
+        return socket.create_server((_host(address), 0), family=family)
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", 0))
+
+
+def _answer(
+    listener: socket.socket, token: int, deadline: float
+) -> tuple[int, socket.socket] | None:
+    """Returns the next caller's distance and connection, or None for a stranger."""
+    listener.settimeout(max(deadline - time.monotonic(), 0))
+    call = listener.accept()[0]
+    call.settimeout(max(deadline - time.monotonic(), 0))
+    with contextlib.suppress(OSError, struct.error):
+        shown, distance = _GREETING.unpack(call.recv(_GREETING.size))
+        if shown == token:
+            return distance, call
+    call.close()
+    return None
+
+
+def _tuned(connection: socket.socket) -> socket.socket:
+    connection.setblocking(False)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_KEEPIDLE"):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEP_ALIVE_SECONDS)
+    return connection
