@@ -193,9 +193,9 @@ def fault_checks_ms(system, name, count):
     """
     workers, step = system.strategy._workers, training_step(system, name)
     step()
-    before = workers.link.monitor.exchanges
+    before = workers.process_group.monitor.exchanges
     step()
-    exchanges = workers.link.monitor.exchanges - before
+    exchanges = workers.process_group.monitor.exchanges - before
 
     def empty_step():
         with workers.step():

@@ -9,15 +9,15 @@ import tensorflow as tf
 from strategies import keras_support
 from strategies.cluster import devices as device_names
 from strategies.collectives import request
-from strategies.collectives.communicator import Collectives
+from strategies.collectives.communicator import Communicator
 from strategies.collectives.cross_device_ops import choose_algorithm
 from strategies.collectives.host import Workers
 from strategies.extended import Extended
-from strategies.partitioning import patches
+from strategies.partitioning import patches as view_patches
 from strategies.partitioning.view import current_view
 from strategies.replicas.count import ReplicaCount
 from strategies.replicas.cross_replica import copy_to
-from strategies.runtime import allocator, tracing
+from strategies.runtime import allocator, patches
 from tfdist_values import _tf
 
 
@@ -31,8 +31,8 @@ class SynchronousStrategy(tf.distribute.Strategy):
         cluster_resolver: Any = None,
         sync_batch_norm: bool = False,
     ) -> None:
-        tracing.install()
         patches.install()
+        view_patches.install()
         keras_support.install()
         self._workers = workers
         self._sync_batch_norm = sync_batch_norm
@@ -47,10 +47,10 @@ class SynchronousStrategy(tf.distribute.Strategy):
             shared_card=len(set(all_cards)) < len(all_cards),
         )
         bytes_per_pack = getattr(options, "bytes_per_pack", 0)
-        collectives = Collectives(local, members, workers, algorithm, bytes_per_pack)
+        communicator = Communicator(local, members, workers, algorithm, bytes_per_pack)
         if workers.size > 1 or (len(local) > 1 and not all(map(device_names.is_gpu, local))):
             allocator.keep_freed_memory()
-        super().__init__(Extended(self, collectives, cluster_resolver))
+        super().__init__(Extended(self, communicator, cluster_resolver))
         if workers.size > 1:
             keras_support.note_job(self)
 

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from strategies.collectives import request
-from strategies.collectives.communicator import Collectives
+from strategies.collectives.communicator import Communicator
 from strategies.inputs import dataset as inputs
 from strategies.replicas.context import current_replica
 from strategies.replicas.cross_replica import Reductions
@@ -28,45 +28,45 @@ class Extended(tf.distribute.StrategyExtended):
     experimental_should_init = True
 
     def __init__(
-        self, strategy: tf.distribute.Strategy, collectives: Collectives, cluster_resolver: Any
+        self, strategy: tf.distribute.Strategy, communicator: Communicator, cluster_resolver: Any
     ) -> None:
         super().__init__(strategy)
         self._serial = next(_serials)
-        self._collectives = collectives
-        self._reductions = Reductions(collectives)
-        self._variables = VariableFactory(collectives)
+        self._communicator = communicator
+        self._reductions = Reductions(communicator)
+        self._variables = VariableFactory(communicator)
         self._cluster_resolver = cluster_resolver
-        self._retrace_functions_for_each_device = len(collectives.devices) > 1
+        self._retrace_functions_for_each_device = len(communicator.devices) > 1
         self._traced_runs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     @property
     def worker_devices(self) -> tuple[str, ...]:
         """This worker's devices, one for each of its replicas."""
-        return self._collectives.devices
+        return self._communicator.devices
 
     parameter_devices = worker_devices
 
     @property
     def should_checkpoint(self) -> bool:
-        return self._collectives.workers.index == 0
+        return self._communicator.workers.index == 0
 
     should_save_summary = should_checkpoint
 
     @property
     def _num_replicas_in_sync(self) -> int:
-        return self._collectives.num_replicas
+        return self._communicator.num_replicas
 
     def _in_multi_worker_mode(self) -> bool:
-        return self._collectives.workers.size > 1
+        return self._communicator.workers.size > 1
 
     def _use_merge_call(self) -> bool:
         return False
 
     def _get_local_replica_id(self, replica_id_in_sync_group: int) -> int:
-        return replica_id_in_sync_group - self._collectives.first_replica
+        return replica_id_in_sync_group - self._communicator.first_replica
 
     def _get_replica_id_in_sync_group(self, replica_id: int) -> int:
-        return replica_id + self._collectives.first_replica
+        return replica_id + self._communicator.first_replica
 
     # Variables
 
@@ -152,8 +152,8 @@ class Extended(tf.distribute.StrategyExtended):
             if tf.executing_eagerly():
                 return self._traced_run(fn)(args, kwargs)
             fn = _python_function(fn)
-        with strategy.scope(), self._collectives.workers.step():
-            result = regroup(Run(strategy, self._collectives)(fn, args, kwargs or {}))
+        with strategy.scope(), self._communicator.workers.step():
+            result = regroup(Run(strategy, self._communicator)(fn, args, kwargs or {}))
         if self._in_multi_worker_mode():
             return self._mark_numbers(result)
         return result
@@ -236,12 +236,12 @@ class Extended(tf.distribute.StrategyExtended):
     # Input
 
     def _experimental_distribute_dataset(self, dataset: tf.data.Dataset, options: Any) -> Any:
-        return inputs.distribute(dataset, self._collectives, options)
+        return inputs.distribute(dataset, self._communicator, options)
 
     def _distribute_datasets_from_function(
         self, dataset_fn: Callable[..., Any], options: Any
     ) -> Any:
-        return inputs.from_function(dataset_fn, self._collectives, options)
+        return inputs.from_function(dataset_fn, self._communicator, options)
 
     def _experimental_distribute_values_from_function(self, value_fn: Callable[..., Any]) -> Any:
         values = []

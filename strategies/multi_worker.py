@@ -62,7 +62,9 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         super().__init__(workers, devices, None, communication_options, resolver, sync_batch_norm)
 
     def __repr__(self) -> str:
-        transport = self._workers.link.wire.name if self._workers.link else "local"
+        transport = (
+            self._workers.process_group.transport.name if self._workers.process_group else "local"
+        )
         return (
             f"<MultiWorkerMirroredStrategy: worker {self.worker_index} of {self.num_workers}, "
             f"{self.num_replicas_in_sync} replicas, transport {transport}>"

@@ -50,12 +50,12 @@ def write_once(workers: Workers, path: str, write: Callable[[], object], witness
             _state.writing = False
         return stamp()
 
-    if workers.link is None:
+    if workers.process_group is None:
         work()
         return
     name = f"writing {os.path.realpath(path) if is_local(path) else path}"
-    if workers.link.shared_work.once(name, work, workers.timeout) != stamp() and not wrote:
-        with workers.link.shared_work.busy():
+    if workers.process_group.election.once(name, work, workers.timeout) != stamp() and not wrote:
+        with workers.process_group.election.busy():
             work()
 
 
@@ -102,9 +102,9 @@ def _staged_save(save: Callable[..., Any]) -> Callable[..., Any]:
         if not tf.executing_eagerly() or is_writing():
             return save(saver, file_prefix, *args, **kwargs)
         workers, prefix = _checkpoint_workers[0], tf.compat.as_str(tf.constant(file_prefix).numpy())
-        assert workers.link is not None
+        assert workers.process_group is not None
         # Every worker runs the save, because reading a sync-on-read variable takes them all.
-        with staging(prefix) as (draft, publish), workers.link.shared_work.busy():
+        with staging(prefix) as (draft, publish), workers.process_group.election.busy():
             result = save(saver, tf.constant(draft), *args, **kwargs)
             write_once(workers, prefix, publish, witness=f"{prefix}.index")
         return result

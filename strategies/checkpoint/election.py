@@ -8,45 +8,45 @@ from typing import Any
 import tensorflow as tf
 
 from strategies.health import timeout
-from strategies.health.event_log import Bulletin, Notice
+from strategies.health.event_log import Event, EventLog
 from strategies.health.messages import describe
 from strategies.health.monitor import Monitor
 from strategies.runtime import logs
-from strategies.transport.base import Wire
+from strategies.transport.base import Transport
 
-_COMPANY_SECONDS = 10.0
+_AGREEMENT_SECONDS = 10.0
 
 
-class SharedWork:
+class Election:
     """Two requests are the same if they have the same name and follow the same collective."""
 
-    def __init__(self, wire: Wire, bulletin: Bulletin, monitor: Monitor) -> None:
-        self._wire, self._bulletin, self._monitor = wire, bulletin, monitor
+    def __init__(self, transport: Transport, events: EventLog, monitor: Monitor) -> None:
+        self._transport, self._events, self._monitor = transport, events, monitor
         self._position = 0
         self._requests: dict[str, int] = {}
-        self._notices: dict[tuple[int, str], list[Notice]] = {}
-        bulletin.on("work", self._note)
+        self._seen_events: dict[tuple[int, str], list[Event]] = {}
+        events.on("work", self._note)
 
-    def _note(self, notice: Notice) -> None:
-        self._notices.setdefault((notice["position"], notice["name"]), []).append(notice)
+    def _note(self, event: Event) -> None:
+        self._seen_events.setdefault((event["position"], event["name"]), []).append(event)
 
     def _key(self, name: str) -> tuple[int, str]:
         if self._position != self._monitor.exchanges:
             self._position, self._requests = self._monitor.exchanges, {}
-            for key in [key for key in list(self._notices) if key[0] < self._position]:
-                del self._notices[key]
+            for key in [key for key in list(self._seen_events) if key[0] < self._position]:
+                del self._seen_events[key]
         self._requests[name] = self._requests.get(name, 0) + 1
         return self._position, f"{self._requests[name]} {name}"
 
     def _post(self, key: tuple[int, str], state: str, **fields: object) -> None:
-        self._bulletin.post("work", position=key[0], name=key[1], state=state, **fields)
+        self._events.post("work", position=key[0], name=key[1], state=state, **fields)
 
-    def _seen(self, key: tuple[int, str], *states: str) -> list[Notice]:
-        return [notice for notice in self._notices.get(key, []) if notice["state"] in states]
+    def _seen(self, key: tuple[int, str], *states: str) -> list[Event]:
+        return [event for event in self._seen_events.get(key, []) if event["state"] in states]
 
     def _await(self, condition: Callable[[], object], seconds: float) -> bool:
         monitor = self._monitor
-        self._bulletin.wait_until(lambda: condition() or monitor.failure, seconds)
+        self._events.wait_until(lambda: condition() or monitor.failure, seconds)
         return bool(condition())
 
     @contextlib.contextmanager
@@ -60,11 +60,11 @@ class SharedWork:
 
     def once(self, name: str, work: Callable[[], Any], seconds: float) -> Any:
         """Runs `work` on the first worker to ask. All get its result, which must fit in JSON."""
-        key, me = self._key(name), self._wire.index
+        key, me = self._key(name), self._transport.index
         self._post(key, "asked")
         self._await(lambda: self._seen(key, "asked"), seconds)
         # With the job over or the chief gone there is nobody to agree with.
-        first = next((notice["worker"] for notice in self._seen(key, "asked")), me)
+        first = next((event["worker"] for event in self._seen(key, "asked")), me)
         if first != me and self._await_work(key, first, name, seconds):
             return self._seen(key, "done")[0]["result"]
         try:
@@ -82,9 +82,9 @@ class SharedWork:
         # Counted in rounds, so that a pause of this process does not count against the other.
         answer, silence = None, 0.0
         while not self._await(lambda: self._seen(key, "done", "failed"), interval):
-            if monitor.failure is not None or not self._bulletin.is_open:
+            if monitor.failure is not None or not self._events.is_open:
                 return False
-            if self._wire.is_gone(worker):
+            if self._transport.is_gone(worker):
                 raise monitor.fail("lost", worker, f"worker {worker} died while {name}.")
             previous, answer = answer, monitor.statuses.get(worker)
             silence = silence + interval if answer is previous else 0.0
@@ -94,13 +94,13 @@ class SharedWork:
                 raise monitor.fail("deadline", worker, message)
             if silence - interval < timeout.WARN_AFTER_SECONDS <= silence:
                 logs.logger.warning(timeout.warning_message(silence, name, absent))
-            self._bulletin.post("roll call")
-        for notice in self._seen(key, "failed"):
-            message = f"worker {notice['worker']} raised {notice['cause']} while {name}."
+            self._events.post("roll call")
+        for event in self._seen(key, "failed"):
+            message = f"worker {event['worker']} raised {event['cause']} while {name}."
             raise tf.errors.AbortedError(None, None, message)
         return True
 
-    def has_company(self, name: str, seconds: float = _COMPANY_SECONDS) -> bool:
+    def all_request(self, name: str, seconds: float = _AGREEMENT_SECONDS) -> bool:
         """Whether every worker asks for `name` too, and so would join a collective.
 
         All that ask get the same answer, until the next collective. A worker that has neither
@@ -112,17 +112,17 @@ class SharedWork:
 
         def others_moved_on() -> bool:
             statuses = list(monitor.statuses.values())
-            others = [k for k in list(self._notices) if k[0] == position and k != key]
+            others = [k for k in list(self._seen_events) if k[0] == position and k != key]
             waiting = any(self._seen(k, "present") and verdict(k) is None for k in others)
             return (
                 waiting or bool(monitor.departures) or any(s["number"] > position for s in statuses)
             )
 
         def verdict(of: tuple[int, str] = key) -> bool | None:
-            states = [notice["state"] for notice in self._notices.get(of, [])]
-            if "alone" in states[: self._wire.size]:
+            states = [event["state"] for event in self._seen_events.get(of, [])]
+            if "alone" in states[: self._transport.size]:
                 return False
-            return True if len(states) >= self._wire.size else None
+            return True if len(states) >= self._transport.size else None
 
         if self._requests[name] == 1:
             self._post(key, "present")
@@ -132,9 +132,9 @@ class SharedWork:
             while not self._await(lambda: verdict() is not None or others_moved_on(), pause):
                 if monitor.failure is not None or time.monotonic() > deadline:
                     break
-                self._bulletin.post("roll call")
+                self._events.post("roll call")
                 pause = min(2 * pause, 1.0)
             if verdict() is None:
                 self._post(key, "alone")
-                self._await(lambda: verdict() is not None, _COMPANY_SECONDS)
+                self._await(lambda: verdict() is not None, _AGREEMENT_SECONDS)
         return bool(verdict()) and monitor.failure is None

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Literal
 
-Transport = Literal["local", "collective", "mpi"]
+TransportName = Literal["local", "collective", "mpi"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Membership:
 
     index: int = 0
     size: int = 1
-    transport: Transport = "local"
+    transport: TransportName = "local"
     addresses: tuple[str, ...] = ()
     source: str = "no cluster"
     jobs: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict, hash=False)

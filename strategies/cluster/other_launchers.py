@@ -1,4 +1,4 @@
-"""Notices launchers that give a process its rank, but do not describe the whole job."""
+"""Events launchers that give a process its rank, but do not describe the whole job."""
 
 import importlib.util
 from collections.abc import Mapping

@@ -11,13 +11,13 @@ from strategies.collectives import encoding
 from strategies.collectives.compression import Compression
 from strategies.collectives.rules import SUM, Rule
 from strategies.transport import buffers
-from strategies.transport.base import Wire
+from strategies.transport.base import Transport
 
 DEFAULT_BYTES_PER_PACK = 8 << 20
 
 Spec = tuple[np.dtype, tuple[Any, ...]]
 
-_RIDES_ALONG_BYTES = 4 << 10
+_GATHERED_UP_TO_BYTES = 4 << 10
 _SUMMED_AS = {
     np.dtype(given): np.dtype(summed)
     for given, summed in [
@@ -110,25 +110,25 @@ class Plan:
             self.signature += f" in packs of {bytes_per_pack} bytes"
 
     def run(
-        self, wire: Wire, joined: Sequence[np.ndarray], compression: Compression | None
+        self, transport: Transport, joined: Sequence[np.ndarray], compression: Compression | None
     ) -> list[np.ndarray]:
         """Given each pack's buffer and then the gathered values, returns them combined."""
         results = list(joined)
-        riders = []
+        gathered = []
         for slot, (pack, flat) in enumerate(zip(self.packs, joined, strict=False)):
-            if self.gathered and flat.nbytes <= _RIDES_ALONG_BYTES:
-                riders.append((slot, SUM))
+            if self.gathered and flat.nbytes <= _GATHERED_UP_TO_BYTES:
+                gathered.append((slot, SUM))
             elif compression is not None and pack.dtype == np.float32:
-                results[slot] = compression(wire, flat)
+                results[slot] = compression(transport, flat)
             else:
-                results[slot] = wire.sum(flat.view(_SUMMED_AS[pack.dtype])).view(pack.dtype)
-        riders += enumerate((self._rules[i] for i in self.gathered), len(self.packs))
-        if riders:
-            mine = [joined[slot] for slot, _ in riders]
+                results[slot] = transport.sum(flat.view(_SUMMED_AS[pack.dtype])).view(pack.dtype)
+        gathered += enumerate((self._rules[i] for i in self.gathered), len(self.packs))
+        if gathered:
+            mine = [joined[slot] for slot, _ in gathered]
             dtypes = [array.dtype for array in mine]
-            rows = encoding.gather_bytes(wire, encoding.encode(mine))
+            rows = encoding.gather_bytes(transport, encoding.encode(mine))
             by_worker = [encoding.decode(row, dtypes) for row in rows]
-            for (slot, rule), *parts in zip(riders, *by_worker, strict=True):
+            for (slot, rule), *parts in zip(gathered, *by_worker, strict=True):
                 results[slot] = rule.on_arrays(parts)
         return results
 

@@ -1,4 +1,4 @@
-"""Combines one parcel from every replica: first within this worker, then between workers."""
+"""Combines one request from every replica: first within this worker, then between workers."""
 
 import dataclasses
 import functools
@@ -11,16 +11,16 @@ from strategies.cluster.devices import is_gpu
 from strategies.collectives.bucketing import DEFAULT_BYTES_PER_PACK
 from strategies.collectives.cross_device_ops import Algorithm
 from strategies.collectives.host import Workers
-from strategies.collectives.local import Mailroom
-from strategies.collectives.nccl import DeviceRing, Packs
-from strategies.collectives.request import Parcel
+from strategies.collectives.local import LocalCollectives
+from strategies.collectives.nccl import DeviceCollectives, Packs
+from strategies.collectives.request import Request
 from strategies.collectives.rules import SAME_SHAPES, SUM, Rule
 from strategies.transport import grpc_start
 from tfdist_values import _tf
 
 
 class _Split(NamedTuple):
-    """A parcel in two parts. If the ring has one, the other ends with its description."""
+    """A request in two parts. If the ring has one, the other ends with its description."""
 
     tensors: list[tf.Tensor]
     rules: list[Rule]
@@ -35,7 +35,7 @@ class _Split(NamedTuple):
         return merged
 
 
-class Collectives:
+class Communicator:
     """All replicas of one strategy. `members` lists the devices of each worker in turn."""
 
     def __init__(
@@ -51,62 +51,64 @@ class Collectives:
         self.num_replicas = sum(self.replicas_by_worker)
         self.first_replica = sum(self.replicas_by_worker[: workers.index])
         self.bytes_per_pack = bytes_per_pack or DEFAULT_BYTES_PER_PACK
-        self.mailroom = Mailroom(self.devices, self.first_replica, workers)
+        self.local = LocalCollectives(self.devices, self.first_replica, workers)
         self._ring_bytes_per_pack = bytes_per_pack
         self._adds_on_gpu = is_gpu(algorithm.one_device.reduce_to_device or self.devices[0])
         self._ring = None
         everyone = [name for names in members for name in names]
         one_kind = len(set(map(is_gpu, everyone))) == 1  # A collective group cannot mix them.
         if algorithm.hint is not None and self.num_replicas > 1 and one_kind:
-            self._ring = DeviceRing(devices, everyone, algorithm)
+            self._ring = DeviceCollectives(devices, everyone, algorithm)
             self._sum_eagerly = tf.function(
                 self._sum_in_place, autograph=False, reduce_retracing=True
             )
-            if workers.link is not None:
-                workers.link.monitor.on_failure.append(grpc_start.abort)
+            if workers.process_group is not None:
+                workers.process_group.monitor.on_failure.append(grpc_start.abort)
 
-    def in_replica(self, replica: int, parcel: Parcel, options: Any = None) -> list[tf.Tensor]:
+    def in_replica(self, replica: int, request: Request, options: Any = None) -> list[tf.Tensor]:
         """Adds one replica's side of a collective to its graph, which may be a branch or a loop."""
-        if self.num_replicas == 1 or not parcel.tensors:
-            return parcel.tensors
-        if max(self.replicas_by_worker) > 1 and not parcel.is_gradient:
-            parcel = dataclasses.replace(parcel, tensors=list(map(_detached, parcel.tensors)))
+        if self.num_replicas == 1 or not request.tensors:
+            return request.tensors
+        if max(self.replicas_by_worker) > 1 and not request.is_gradient:
+            request = dataclasses.replace(request, tensors=list(map(_detached, request.tensors)))
         if len(self.devices) == 1 and self._ring is None:
-            return self._combine(parcel, parcel.rules, options, [parcel.tensors])
-        signature = parcel.signature()
+            return self._combine(request, request.rules, options, [request.tensors])
+        signature = request.signature()
 
         def meeting() -> list[tf.Tensor]:
-            split = self._split(replica, parcel, options)
-            combine = functools.partial(self._combine, parcel, split.rules, options)
+            split = self._split(replica, request, options)
+            combine = functools.partial(self._combine, request, split.rules, options)
             if self._ring is None:
-                return self.mailroom.exchange(replica, signature, split.tensors, combine)
+                return self.local.exchange(replica, signature, split.tensors, combine)
             with tf.device(self.workers.host):
-                combined = self.mailroom.exchange(replica, signature, split.tensors, combine)
+                combined = self.local.exchange(replica, signature, split.tensors, combine)
             if not split.packs:
                 return combined
             with tf.control_dependencies(combined):
                 totals = self._ring.sum(replica, split.ring_tensors, split.packs)
             return split.merged(combined, totals)
 
-        results = self.mailroom.attend(replica, signature, meeting)
-        for result, tensor, rule in zip(results, parcel.tensors, parcel.rules, strict=True):
+        results = self.local.attend(replica, signature, meeting)
+        for result, tensor, rule in zip(results, request.tensors, request.rules, strict=True):
             result.set_shape(rule.result_shape(tensor.shape))
         return results
 
     def across_replicas(
-        self, parcels: Sequence[Parcel], options: Any = None
+        self, requests: Sequence[Request], options: Any = None
     ) -> list[list[tf.Tensor]]:
-        """Runs a collective given every local replica's parcel. Returns each one's results."""
-        first = parcels[0]
-        for replica, parcel in enumerate(parcels[1:], self.first_replica + 1):
-            _check_alike(self.first_replica, first, replica, parcel)
+        """Runs a collective given every local replica's request. Returns each one's results."""
+        first = requests[0]
+        for replica, request in enumerate(requests[1:], self.first_replica + 1):
+            _check_alike(self.first_replica, first, replica, request)
         if self.num_replicas == 1 or not first.tensors:
-            return [parcel.tensors for parcel in parcels]
-        splits = [self._split(replica, parcel, options) for replica, parcel in enumerate(parcels)]
+            return [request.tensors for request in requests]
+        splits = [
+            self._split(replica, request, options) for replica, request in enumerate(requests)
+        ]
         with tf.device(self.devices[0]):
             combined = self._combine(first, splits[0].rules, options, [s.tensors for s in splits])
         if not splits[0].packs:
-            return [combined] * len(parcels)
+            return [combined] * len(requests)
         parts = [split.ring_tensors for split in splits]
         sum_on_all = self._sum_eagerly if tf.executing_eagerly() else self._sum_on_all
         with tf.control_dependencies(combined), _tf.record.stop_recording():
@@ -116,11 +118,15 @@ class Collectives:
         return [splits[0].merged(combined, total) for total in totals]
 
     def _combine(
-        self, parcel: Parcel, rules: Sequence[Rule], options: Any, parts: Sequence[list[tf.Tensor]]
+        self,
+        request: Request,
+        rules: Sequence[Rule],
+        options: Any,
+        parts: Sequence[list[tf.Tensor]],
     ) -> list[tf.Tensor]:
         local = parts[0] if len(parts) == 1 else self._combine_locally(rules, parts)
         bytes_per_pack = getattr(options, "bytes_per_pack", 0) or self.bytes_per_pack
-        return self.workers.combine(parcel.name, local, rules, parcel.is_gradient, bytes_per_pack)
+        return self.workers.combine(request.name, local, rules, request.is_gradient, bytes_per_pack)
 
     def _combine_locally(
         self, rules: Sequence[Rule], parts: Sequence[list[tf.Tensor]]
@@ -144,21 +150,21 @@ class Collectives:
                 results.append(combine(rule, *versions))
         return results
 
-    def _split(self, replica: int, parcel: Parcel, options: Any) -> _Split:
+    def _split(self, replica: int, request: Request, options: Any) -> _Split:
         if self._ring is None:
-            return _Split(parcel.tensors, parcel.rules)
-        carried = list(map(self._ring.carries, parcel.tensors, parcel.rules))
+            return _Split(request.tensors, request.rules)
+        carried = list(map(self._ring.carries, request.tensors, request.rules))
         positions = [i for i, on_ring in enumerate(carried) if on_ring]
         if not positions:
-            return _Split(parcel.tensors, parcel.rules)
-        tensors = [parcel.tensors[i] for i in positions]
+            return _Split(request.tensors, request.rules)
+        tensors = [request.tensors[i] for i in positions]
         limit = getattr(options, "bytes_per_pack", 0) or self._ring_bytes_per_pack
         packs = self._ring.packs(tensors, limit)
         description = self._ring.describe(replica, tensors, packs, self.workers.host)
         rest = [i for i, on_ring in enumerate(carried) if not on_ring]
         return _Split(
-            [*(parcel.tensors[i] for i in rest), description],
-            [*(parcel.rules[i] for i in rest), SAME_SHAPES],
+            [*(request.tensors[i] for i in rest), description],
+            [*(request.rules[i] for i in rest), SAME_SHAPES],
             positions,
             tensors,
             packs,
@@ -169,7 +175,7 @@ class Collectives:
     ) -> list[list[tf.Tensor]]:
         assert self._ring is not None
         sums = [functools.partial(self._ring.sum, r, part, packs) for r, part in enumerate(parts)]
-        return [self.mailroom.attend(r, "all_reduce SUM", side) for r, side in enumerate(sums)]
+        return [self.local.attend(r, "all_reduce SUM", side) for r, side in enumerate(sums)]
 
     def _sum_in_place(
         self, parts: Sequence[Sequence[tf.Tensor]], packs: Packs
@@ -207,18 +213,18 @@ def _record_sums(
         _tf.record.record_operation("tfdist_all_reduce", list(outputs), list(inputs), backward)
 
 
-def _check_alike(replica: int, parcel: Parcel, other_replica: int, other: Parcel) -> None:
-    alike = parcel.name == other.name and parcel.rules == other.rules
+def _check_alike(replica: int, request: Request, other_replica: int, other: Request) -> None:
+    alike = request.name == other.name and request.rules == other.rules
     if alike and all(
         a.dtype == b.dtype
         and rule.result_shape(a.shape).is_compatible_with(rule.result_shape(b.shape))
-        for a, b, rule in zip(parcel.tensors, other.tensors, parcel.rules, strict=True)
+        for a, b, rule in zip(request.tensors, other.tensors, request.rules, strict=True)
     ):
         return
     sides = "".join(
         f"\n  replica {index}: {side.name} of "
         + ", ".join(f"{tensor.dtype.name} {tensor.shape}" for tensor in side.tensors)
-        for index, side in ((replica, parcel), (other_replica, other))
+        for index, side in ((replica, request), (other_replica, other))
     )
     raise ValueError(
         f"The replicas are in different collectives:{sides}\nEvery replica must run the same "

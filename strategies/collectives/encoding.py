@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from strategies.transport import buffers
-from strategies.transport.base import Wire
+from strategies.transport.base import Transport
 
 _INLINE_BYTES = 248
 
@@ -44,23 +44,23 @@ def decode(data: np.ndarray, dtypes: Sequence[np.dtype]) -> list[np.ndarray]:
     return arrays
 
 
-def gather_bytes(wire: Wire, data: np.ndarray) -> list[np.ndarray]:
+def gather_bytes(transport: Transport, data: np.ndarray) -> list[np.ndarray]:
     """Gathers data of unequal lengths. Short data travels with its length, in one round."""
-    heads = wire.gather(_head(data))
+    heads = transport.gather(_head(data))
     sizes = [_size(head) for head in heads]
     if max(sizes) <= _INLINE_BYTES:
         return [head[8 : 8 + size] for head, size in zip(heads, sizes, strict=True)]
-    rows = wire.gather(_padded(data, max(sizes)))
+    rows = transport.gather(_padded(data, max(sizes)))
     return [row[:size] for row, size in zip(rows, sizes, strict=True)]
 
 
-def broadcast_bytes(wire: Wire, data: np.ndarray | None, root: int) -> np.ndarray:
-    data = np.empty(0, np.uint8) if data is None or wire.index != root else data
-    head = wire.broadcast(_head(data), root)
+def broadcast_bytes(transport: Transport, data: np.ndarray | None, root: int) -> np.ndarray:
+    data = np.empty(0, np.uint8) if data is None or transport.index != root else data
+    head = transport.broadcast(_head(data), root)
     size = _size(head)
     if size <= _INLINE_BYTES:
         return head[8 : 8 + size]
-    return wire.broadcast(_padded(data, size), root)[:size]
+    return transport.broadcast(_padded(data, size), root)[:size]
 
 
 def _head(data: np.ndarray) -> np.ndarray:

@@ -13,12 +13,12 @@ from strategies.collectives import encoding
 from strategies.collectives.bucketing import DEFAULT_BYTES_PER_PACK, Pack, Plan, Spec
 from strategies.collectives.compression import Compression
 from strategies.collectives.flags import Flags
-from strategies.collectives.host_sequence import order_of
+from strategies.collectives.host_sequence import sequence_of
 from strategies.collectives.rules import Rule
-from strategies.runtime import tracing
-from strategies.transport.base import Wire
+from strategies.runtime import graphs
+from strategies.transport.base import Transport
 from strategies.transport.buffers import as_tensor
-from strategies.transport.process_group import Link
+from strategies.transport.process_group import ProcessGroup
 from tfdist_values import _tf
 
 _cached_plan = functools.lru_cache(maxsize=256)(Plan)
@@ -28,19 +28,28 @@ class Workers:
     """The processes of one job, as one strategy sees them. `link` is None for a lone worker."""
 
     def __init__(
-        self, link: Link | None, timeout: float, compression: Compression | None = None
+        self,
+        process_group: ProcessGroup | None,
+        timeout: float,
+        compression: Compression | None = None,
     ) -> None:
-        self.link, self.timeout, self._compression = link, timeout, compression
-        self.index, self.size = (link.wire.index, link.wire.size) if link else (0, 1)
+        self.process_group, self.timeout, self._compression = process_group, timeout, compression
+        self.index, self.size = (
+            (process_group.transport.index, process_group.transport.size)
+            if process_group
+            else (0, 1)
+        )
         self.flags = Flags()
 
     @property
     def host(self) -> str:
         return f"{_tf.context.context().host_address_space()}/device:CPU:0"
 
-    def exchange(self, signature: str, detail: str = "") -> contextlib.AbstractContextManager[Wire]:
-        assert self.link is not None
-        return self.link.exchange(signature, self.timeout, detail)
+    def exchange(
+        self, signature: str, detail: str = ""
+    ) -> contextlib.AbstractContextManager[Transport]:
+        assert self.process_group is not None
+        return self.process_group.exchange(signature, self.timeout, detail)
 
     def combine_arrays(
         self,
@@ -50,7 +59,7 @@ class Workers:
         is_gradient: bool = False,
         bytes_per_pack: int = DEFAULT_BYTES_PER_PACK,
     ) -> list[np.ndarray]:
-        if self.link is None:
+        if self.process_group is None:
             return list(arrays)
         specs = [(array.dtype, array.shape) for array in arrays]
         plan = self._plan(name, specs, rules, is_gradient, bytes_per_pack)
@@ -65,7 +74,7 @@ class Workers:
         is_gradient: bool = False,
         bytes_per_pack: int = DEFAULT_BYTES_PER_PACK,
     ) -> list[tf.Tensor]:
-        if self.link is None:
+        if self.process_group is None:
             return list(tensors)
         if not tf.executing_eagerly() and (specs := _static_specs(tensors, rules)):
             # The graph packs a tensor in a fifth of the time that Python takes.
@@ -91,12 +100,14 @@ class Workers:
     ) -> Plan:
         if is_gradient and self._compression is not None:
             name += " (compressed)"
-        assert self.link is not None
-        return _cached_plan(name, tuple(specs), tuple(rules), limit, self.link.wire.call_cost)
+        assert self.process_group is not None
+        return _cached_plan(
+            name, tuple(specs), tuple(rules), limit, self.process_group.transport.call_cost
+        )
 
     def _run(self, plan: Plan, is_gradient: bool, joined: Sequence[np.ndarray]) -> list[np.ndarray]:
-        with self.exchange(plan.signature) as wire:
-            return plan.run(wire, joined, self._compression if is_gradient else None)
+        with self.exchange(plan.signature) as transport:
+            return plan.run(transport, joined, self._compression if is_gradient else None)
 
     def on_host(
         self,
@@ -120,8 +131,8 @@ class Workers:
                     unchanged[id(array)] if id(array) in unchanged else _adopt(array, dtype)
                     for array, dtype in zip(call(*given), dtypes, strict=True)
                 ]
-        orders = [order_of(self.link, self.host)] if self.link else []
-        tracing.require(orders)
+        orders = [sequence_of(self.process_group, self.host)] if self.process_group else []
+        graphs.require(orders)
         with tf.device(self.host):
             with tf.control_dependencies([order.step() for order in orders]):
                 results = tf.numpy_function(call, tensors, list(dtypes), name=_op_name(name))
@@ -130,34 +141,36 @@ class Workers:
                     order.step()
         return list(results)
 
-    def hold_back(self) -> None:
+    def order_later_exchanges(self) -> None:
         """Makes the graph's later exchanges wait for the current control dependencies."""
-        if self.link is not None:
+        if self.process_group is not None:
             with tf.device(self.host):
-                order_of(self.link, self.host).step()
+                sequence_of(self.process_group, self.host).step()
 
     def barrier(self, name: str = "barrier") -> None:
-        if self.link is not None:
-            with self.exchange(name) as wire:
-                wire.gather(np.zeros(8, np.uint8))
+        if self.process_group is not None:
+            with self.exchange(name) as transport:
+                transport.gather(np.zeros(8, np.uint8))
 
     def gather_bytes(self, name: str, data: bytes) -> list[bytes]:
-        if self.link is None:
+        if self.process_group is None:
             return [data]
-        with self.exchange(name) as wire:
-            rows = encoding.gather_bytes(wire, np.frombuffer(data, np.uint8))
+        with self.exchange(name) as transport:
+            rows = encoding.gather_bytes(transport, np.frombuffer(data, np.uint8))
         return [row.tobytes() for row in rows]
 
     def broadcast_arrays(
         self, name: str, arrays: Sequence[np.ndarray], root: int = 0
     ) -> list[np.ndarray]:
         """Returns the root's arrays, bit for bit. The others' give only the dtypes."""
-        if self.link is None:
+        if self.process_group is None:
             return list(arrays)
         dtypes = [array.dtype for array in arrays]
-        with self.exchange(f"{name} of {', '.join(map(str, dtypes))} from worker {root}") as wire:
+        with self.exchange(
+            f"{name} of {', '.join(map(str, dtypes))} from worker {root}"
+        ) as transport:
             data = encoding.encode(arrays) if self.index == root else None
-            return encoding.decode(encoding.broadcast_bytes(wire, data, root), dtypes)
+            return encoding.decode(encoding.broadcast_bytes(transport, data, root), dtypes)
 
     def all_gather_object(self, value: Any) -> list[Any]:
         rows = self.gather_bytes("all_gather_object", pickle.dumps(value))
@@ -172,9 +185,9 @@ class Workers:
 
     def step(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds work that holds collectives, so that an error in it reaches the peers."""
-        if self.link is None:
+        if self.process_group is None:
             return contextlib.nullcontext()
-        return order_of(self.link, self.host).reporting()
+        return sequence_of(self.process_group, self.host).reporting()
 
 
 def _static_specs(tensors: Sequence[tf.Tensor], rules: Sequence[Rule]) -> list[Spec] | None:

@@ -8,16 +8,16 @@ import numpy as np
 import tensorflow as tf
 
 from strategies.health import watchdog
-from strategies.runtime import tracing
-from strategies.transport.process_group import Link
+from strategies.runtime import graphs
+from strategies.transport.process_group import ProcessGroup
 
 
-class Order:
+class HostSequence:
     """Orders a link's exchanges in every graph, by writing one variable before and after each."""
 
-    def __init__(self, link: Link, host: str) -> None:
-        self._monitor, self._turn = link.monitor, link.callers.turn
-        self._variable = tracing.plain_variable(np.int64(0), host, "tfdist_order")
+    def __init__(self, process_group: ProcessGroup, host: str) -> None:
+        self._monitor, self._turn = process_group.monitor, process_group.callers.turn
+        self._variable = graphs.plain_variable(np.int64(0), host, "tfdist_order")
 
     def step(self) -> tf.Operation:
         handle = self._variable.handle
@@ -42,14 +42,14 @@ class Order:
                 raise monitor.failure from None
             if not getattr(error, "_tfdist_counted", False):
                 vars(error)["_tfdist_counted"] = True
-                monitor.stumble(error)
+                monitor.report_step_error(error)
             raise
 
 
-_orders: "weakref.WeakKeyDictionary[Link, Order]" = weakref.WeakKeyDictionary()
+_orders: "weakref.WeakKeyDictionary[ProcessGroup, HostSequence]" = weakref.WeakKeyDictionary()
 
 
-def order_of(link: Link, host: str) -> Order:
-    if link not in _orders:
-        _orders[link] = Order(link, host)
-    return _orders[link]
+def sequence_of(process_group: ProcessGroup, host: str) -> HostSequence:
+    if process_group not in _orders:
+        _orders[process_group] = HostSequence(process_group, host)
+    return _orders[process_group]

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from strategies.collectives.host import Workers
 from strategies.health import timeout, watchdog
-from strategies.runtime import logs, tracing
+from strategies.runtime import graphs, logs
 from strategies.transport import callers, grpc_start
 
 Combine = Callable[[list[list[tf.Tensor]]], list[tf.Tensor]]
@@ -25,13 +25,12 @@ _SITE = 1 << 40
 _MISMATCH = "Every replica must run the same collectives in the same order, but replica"
 
 
-class Mailroom:
+class LocalCollectives:
     def __init__(self, devices: Sequence[str], first_replica: int, workers: Workers) -> None:
         replicas, self._all_cpus = len(devices), all("CPU" in device for device in devices)
         self._first_replica, self._workers, self._host = first_replica, workers, workers.host
         self._statuses = [
-            tracing.plain_variable(np.int64(0), self._host, "tfdist_status")
-            for _ in range(replicas)
+            graphs.plain_variable(np.int64(0), self._host, "tfdist_status") for _ in range(replicas)
         ]
         with tf.init_scope(), tf.device(self._host):
             self._inboxes = {replica: _queue() for replica in range(1, replicas)}
@@ -51,7 +50,7 @@ class Mailroom:
         self, replica: int, what: str, meeting: Callable[[], list[tf.Tensor]]
     ) -> list[tf.Tensor]:
         """Traces `meeting` after the replica's earlier ones, and where the watchdog can see it."""
-        tracing.require([self])
+        graphs.require([self])
         site = self._sites.setdefault(what, len(self._sites) + 1) * _SITE
         with tf.control_dependencies([self._add_to_status(replica, site + 1)]):
             results = meeting()
@@ -153,8 +152,8 @@ class Mailroom:
         return [*self._inboxes.values(), *self._outboxes.values()]
 
     def tick(self, elapsed: float, interrupted: bool) -> None:
-        link = self._workers.link
-        if not self._running or (link and link.monitor.wait):
+        process_group = self._workers.process_group
+        if not self._running or (process_group and process_group.monitor.wait):
             self._last_seen = None
             self._note_missing("")
             return
@@ -170,8 +169,8 @@ class Mailroom:
         absent = [self._first_replica + r for r, status in enumerate(seen) if status < _SITE]
         names = logs.name_all("replica", absent) or "the other devices"
         self._note_missing(names if absent else "")
-        if link and link.monitor.failure is not None:
-            self.interrupt(link.monitor.failure)
+        if process_group and process_group.monitor.failure is not None:
+            self.interrupt(process_group.monitor.failure)
         elif interrupted or self._waited >= self._workers.timeout:
             message = timeout.expiry_message(self._workers.timeout, what, names)
             message += " Replicas must take the same branch around a collective."
@@ -187,8 +186,8 @@ class Mailroom:
 
     def _note_missing(self, names: str) -> None:
         """Lets the other workers name them. Another strategy's idle mailroom must not erase it."""
-        if names != self._missing and self._workers.link is not None:
-            self._missing = self._workers.link.monitor.missing_replicas = names
+        if names != self._missing and self._workers.process_group is not None:
+            self._missing = self._workers.process_group.monitor.missing_replicas = names
 
 
 def _queue() -> Any:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from strategies.collectives.cross_device_ops import Algorithm
 from strategies.collectives.rules import SUM, Rule
-from strategies.runtime import tracing
+from strategies.runtime import graphs
 
 # Half precision is summed as float32, and a GPU keeps int32 on the host, out of NCCL's reach.
 _DTYPES = (tf.float32, tf.float64)
@@ -25,10 +25,10 @@ _rings_made: collections.Counter[tuple[str, ...]] = collections.Counter()
 @functools.cache
 def _token(device: str) -> tf.Variable:
     """Writing it launches a device's collectives in program order, even across strategies."""
-    return tracing.plain_variable(np.float32(0), device, "tfdist_token")
+    return graphs.plain_variable(np.float32(0), device, "tfdist_token")
 
 
-class DeviceRing:
+class DeviceCollectives:
     """One collective group over all replicas of all workers.
 
     Call `sum` only after the replicas have compared `describe`: unlike sizes would hang it.

@@ -1,4 +1,4 @@
-"""Turns the values of a reduction or a gather into dense tensors with rules, and back."""
+"""Scheduler the values of a reduction or a gather into dense tensors with rules, and back."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,7 @@ _Rebuild = Callable[..., Any]
 
 
 @dataclasses.dataclass
-class Parcel:
+class Request:
     """What one replica brings to one collective."""
 
     name: str
@@ -49,38 +49,38 @@ def reduce_op_name(reduce_op: Any) -> str:
     return name.upper()
 
 
-def reduction(op: str, values: Sequence[Any], replicas: int, name: str = "all_reduce") -> Parcel:
+def reduction(op: str, values: Sequence[Any], replicas: int, name: str = "all_reduce") -> Request:
     """`op` is one of REDUCE_OPS, or FIRST for the first replica's values."""
-    parcel = Parcel(f"{name} {op}")
+    request = Request(f"{name} {op}")
     for value in values:
         if value is None:
-            parcel.add(lambda: None)
+            request.add(lambda: None)
         elif isinstance(value, tf.IndexedSlices):
-            _add_slices(parcel, op, value, replicas)
+            _add_slices(request, op, value, replicas)
         elif isinstance(value, (tf.RaggedTensor, tf.SparseTensor)):
             raise TypeError(
                 f"Cannot take the {op} of a {type(value).__name__} element by element. Gather "
                 "it, reduce it along an axis, or make it dense first."
             )
         else:
-            add_dense(parcel, op, tf.convert_to_tensor(value), replicas)
-    return parcel
+            add_dense(request, op, tf.convert_to_tensor(value), replicas)
+    return request
 
 
-def gathering(values: Sequence[Any], axis: int, name: str = "all_gather") -> Parcel:
-    parcel = Parcel(f"{name} along axis {axis}")
+def gathering(values: Sequence[Any], axis: int, name: str = "all_gather") -> Request:
+    request = Request(f"{name} along axis {axis}")
     for value in values:
         if value is None:
-            parcel.add(lambda: None)
+            request.add(lambda: None)
         elif isinstance(value, tf.IndexedSlices):
             raise NotImplementedError("Cannot gather IndexedSlices. Reduce them with SUM instead.")
         elif isinstance(value, tf.RaggedTensor):
-            _add_ragged(parcel, value, axis)
+            _add_ragged(request, value, axis)
         elif isinstance(value, tf.SparseTensor):
-            _add_sparse(parcel, value, axis)
+            _add_sparse(request, value, axis)
         else:
-            parcel.add(_unchanged, (tf.convert_to_tensor(value), Rule("CONCAT", axis)))
-    return parcel
+            request.add(_unchanged, (tf.convert_to_tensor(value), Rule("CONCAT", axis)))
+    return request
 
 
 def _unchanged(tensor: tf.Tensor) -> tf.Tensor:
@@ -103,21 +103,21 @@ def working_dtype(op: str, dtype: tf.DType) -> tf.DType:
     )
 
 
-def add_dense(parcel: Parcel, op: str, tensor: tf.Tensor, replicas: int) -> None:
+def add_dense(request: Request, op: str, tensor: tf.Tensor, replicas: int) -> None:
     if op == "FIRST":
-        parcel.add(_unchanged, (tensor, FIRST))
+        request.add(_unchanged, (tensor, FIRST))
         return
     dtype, working = tensor.dtype, working_dtype(op, tensor.dtype)
     if op != "MEAN" and working == dtype:
-        parcel.add(_unchanged, (tensor, Rule(op)))
+        request.add(_unchanged, (tensor, Rule(op)))
     elif op != "MEAN":
-        parcel.add(lambda total: tf.cast(total, dtype), (tf.cast(tensor, working), Rule(op)))
+        request.add(lambda total: tf.cast(total, dtype), (tf.cast(tensor, working), Rule(op)))
     else:
         final = working if dtype.is_integer else dtype
-        parcel.add(lambda total: tf.cast(total / replicas, final), (tf.cast(tensor, working), SUM))
+        request.add(lambda total: tf.cast(total / replicas, final), (tf.cast(tensor, working), SUM))
 
 
-def _add_slices(parcel: Parcel, op: str, slices: tf.IndexedSlices, replicas: int) -> None:
+def _add_slices(request: Request, op: str, slices: tf.IndexedSlices, replicas: int) -> None:
     """Repeated rows stay apart: optimizers such as Adam give other numbers if they are merged."""
     if op not in ("SUM", "MEAN", "FIRST"):
         raise TypeError(f"Cannot take the {op} of IndexedSlices. Use tf.convert_to_tensor first.")
@@ -130,10 +130,10 @@ def _add_slices(parcel: Parcel, op: str, slices: tf.IndexedSlices, replicas: int
 
     values, indices = tf.convert_to_tensor(slices.values), tf.convert_to_tensor(slices.indices)
     length = [(tf.size(indices), FIRST)] if op == "FIRST" else []
-    parcel.add(rebuild, (values, CONCAT), (indices, CONCAT), *length)
+    request.add(rebuild, (values, CONCAT), (indices, CONCAT), *length)
 
 
-def _add_ragged(parcel: Parcel, ragged: tf.RaggedTensor, axis: int) -> None:
+def _add_ragged(request: Request, ragged: tf.RaggedTensor, axis: int) -> None:
     if axis != 0:
         raise ValueError(f"A RaggedTensor can only be gathered along axis 0, not {axis}.")
     uniform = ragged.shape[1 : ragged.ragged_rank + 1]
@@ -149,10 +149,10 @@ def _add_ragged(parcel: Parcel, ragged: tf.RaggedTensor, axis: int) -> None:
         return values
 
     pieces = (ragged.flat_values, *ragged.nested_row_lengths())
-    parcel.add(rebuild, *((piece, CONCAT) for piece in pieces))
+    request.add(rebuild, *((piece, CONCAT) for piece in pieces))
 
 
-def _add_sparse(parcel: Parcel, sparse: tf.SparseTensor, axis: int) -> None:
+def _add_sparse(request: Request, sparse: tf.SparseTensor, axis: int) -> None:
     rank = tf.size(sparse.dense_shape)
     along = tf.one_hot(axis % rank, rank, dtype=tf.int64)
 
@@ -167,4 +167,4 @@ def _add_sparse(parcel: Parcel, sparse: tf.SparseTensor, axis: int) -> None:
         return result
 
     pieces = (sparse.indices, sparse.values, tf.shape(sparse.values), sparse.dense_shape[None])
-    parcel.add(rebuild, *((piece, CONCAT) for piece in pieces))
+    request.add(rebuild, *((piece, CONCAT) for piece in pieces))

@@ -7,25 +7,25 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from strategies.transport.base import Wire
+from strategies.transport.base import Transport
 
-Notice = dict[str, Any]
+Event = dict[str, Any]
 
 
-class Bulletin:
+class EventLog:
     """Every worker sees the same notices in the same order, its own among them.
 
     They pass through the chief. Nothing here blocks the caller when the chief does not answer.
     """
 
-    def __init__(self, wire: Wire) -> None:
-        self._wire = wire
-        self._handlers: dict[str, Callable[[Notice], None]] = {}
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._handlers: dict[str, Callable[[Event], None]] = {}
         self._outbox: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._changed = threading.Condition()
         self.is_open = True
 
-    def on(self, kind: str, handler: Callable[[Notice], None]) -> None:
+    def on(self, kind: str, handler: Callable[[Event], None]) -> None:
         self._handlers[kind] = handler
 
     def start(self) -> None:
@@ -33,7 +33,7 @@ class Bulletin:
             threading.Thread(target=job, name="tfdist-bulletin", daemon=True).start()
 
     def post(self, kind: str, **fields: Any) -> None:
-        self._outbox.put(json.dumps({"kind": kind, "worker": self._wire.index, **fields}))
+        self._outbox.put(json.dumps({"kind": kind, "worker": self._transport.index, **fields}))
 
     def wait_until(self, condition: Callable[[], Any], seconds: float) -> bool:
         """Returns whether `condition` came to hold. Gives up early when no notice can arrive."""
@@ -48,15 +48,15 @@ class Bulletin:
     def _send_all(self) -> None:
         with contextlib.suppress(EOFError):
             while True:
-                self._wire.post(self._outbox.get())
+                self._transport.post(self._outbox.get())
 
     def _receive_all(self) -> None:
         while self.is_open:
             try:
-                notice = json.loads(self._wire.receive())
+                event = json.loads(self._transport.receive())
             except EOFError:
-                notice, self.is_open = None, False
+                event, self.is_open = None, False
             with self._changed:
-                if notice is not None:
-                    self._handlers[notice["kind"]](notice)
+                if event is not None:
+                    self._handlers[event["kind"]](event)
                 self._changed.notify_all()

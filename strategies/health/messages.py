@@ -2,13 +2,13 @@
 
 import os
 
-from strategies.health.event_log import Notice
+from strategies.health.event_log import Event
 
 VARIABLE_CREATION = "the creation of variables"
 FROM_THREAD = " from thread "
 
 
-def why_late(status: Notice) -> str:
+def why_late(status: Event) -> str:
     if status["missing_replicas"]:
         return f"alive, but its {status['missing_replicas']} has not got there"
     if status["since_saving"] is not None and status["since_saving"] < 1:

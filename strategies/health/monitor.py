@@ -8,9 +8,9 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from strategies.health import messages, save_detection, timeout
-from strategies.health.event_log import Bulletin, Notice
+from strategies.health.event_log import Event, EventLog
 from strategies.runtime import logs
-from strategies.transport.base import Wire
+from strategies.transport.base import Transport
 
 _SUSPICIOUS_SECONDS = 1.0
 _ROLL_CALL_SECONDS = 1.0
@@ -45,8 +45,8 @@ class Wait:
 class Monitor:
     """Costs an exchange nothing until it has waited a second. Then the workers compare notes."""
 
-    def __init__(self, wire: Wire, bulletin: Bulletin) -> None:
-        self._wire, self._bulletin = wire, bulletin
+    def __init__(self, transport: Transport, events: EventLog) -> None:
+        self._transport, self._events = transport, events
         self.wait: Wait | None = None
         self.exchanges = 0
         self.failed_steps = 0
@@ -54,28 +54,28 @@ class Monitor:
         self.missing_replicas = ""
         self.failure: tf.errors.OpError | None = None
         self.culprit: int | None = None
-        self.on_failure: list[Callable[[Exception], None]] = [wire.interrupt]
-        self.statuses: dict[int, Notice] = {}
-        self.departures: dict[int, Notice] = {}
-        self._stumbles: dict[int, Notice] = {}
+        self.on_failure: list[Callable[[Exception], None]] = [transport.interrupt]
+        self.statuses: dict[int, Event] = {}
+        self.departures: dict[int, Event] = {}
+        self._step_errors: dict[int, Event] = {}
         self._last_saving: float | None = None
         self._lock = threading.Lock()
-        bulletin.on("status", self._note_status)
-        bulletin.on("roll call", lambda _: self._post_status())
-        bulletin.on("stumbled", lambda notice: self._stumbles.update({notice["worker"]: notice}))
-        bulletin.on("failed", lambda n: self._adopt(n["error"], n["culprit"], n["cause"]))
+        events.on("status", self._note_status)
+        events.on("roll call", lambda _: self._post_status())
+        events.on("step_error", lambda event: self._step_errors.update({event["worker"]: event}))
+        events.on("failed", lambda n: self._adopt(n["error"], n["culprit"], n["cause"]))
 
     def announce(self) -> None:
         if (wait := self.wait) and not wait.announced:
             wait.announced = True
             self._post_status()
 
-    def stumble(self, error: BaseException) -> None:
+    def report_step_error(self, error: BaseException) -> None:
         """Notes that a step failed here, so that it is not silently paired with a peer's."""
         self.failed_steps += 1
         if self.failure is None:
-            self._bulletin.post(
-                "stumbled",
+            self._events.post(
+                "step_error",
                 steps=self.failed_steps,
                 exchanges=self.exchanges,
                 cause=messages.describe(error),
@@ -84,7 +84,7 @@ class Monitor:
     def fail(self, kind: str, culprit: int | None, cause: str) -> tf.errors.OpError:
         """Ends the job for all workers. Returns the first failure, which may be an earlier one."""
         if self.failure is None:
-            self._bulletin.post("failed", error=kind, culprit=culprit, cause=cause)
+            self._events.post("failed", error=kind, culprit=culprit, cause=cause)
         return self._adopt(kind, culprit, cause)
 
     def explain(self, wait: Wait, error: BaseException) -> tf.errors.OpError:
@@ -98,7 +98,7 @@ class Monitor:
     def _adopt(self, kind: str, culprit: int | None, cause: str) -> tf.errors.OpError:
         with self._lock:
             if self.failure is None:
-                logs.note_failure(self._wire.index, culprit, cause)
+                logs.note_failure(self._transport.index, culprit, cause)
                 # Said at once: the job may be killed before the exception reaches the top.
                 logs.logger.error("%s: %s", _ERRORS[kind].__name__, cause)
                 self.culprit, self.failure = culprit, _ERRORS[kind](None, None, cause)
@@ -108,7 +108,7 @@ class Monitor:
 
     def _post_status(self) -> None:
         wait, saved = self.wait, self._last_saving
-        self._bulletin.post(
+        self._events.post(
             "status",
             number=wait.number if wait else self.exchanges,
             tag=wait and wait.tag,
@@ -118,8 +118,8 @@ class Monitor:
             missing_replicas=self.missing_replicas,
         )
 
-    def _note_status(self, notice: Notice) -> None:
-        self.statuses[notice["worker"]] = {**notice, "time": time.monotonic()}
+    def _note_status(self, event: Event) -> None:
+        self.statuses[event["worker"]] = {**event, "time": time.monotonic()}
 
     def tick(self, elapsed: float, interrupted: bool) -> None:
         if self.saving or save_detection.main_thread_is_saving():
@@ -129,31 +129,31 @@ class Monitor:
             return
         wait.waited += elapsed
         if interrupted and wait.waited > 0.5:
-            me = self._wire.index
+            me = self._transport.index
             self.fail("lost", me, f"worker {me} was interrupted in {wait.operation}.")
         if wait.waited >= _SUSPICIOUS_SECONDS:
             self.announce()
-        for check in (self._check_stumbles, self._check_departures, self._check_signatures):
+        for check in (self._check_step_errors, self._check_departures, self._check_signatures):
             check(wait)
         if wait.waited >= wait.next_probe:
             wait.next_probe = wait.waited + 2
             self._check_deaths(wait)
         self._check_clock(wait)
 
-    def _check_stumbles(self, wait: Wait) -> None:
-        for worker, notice in list(self._stumbles.items()):
-            if notice["steps"] > self.failed_steps and notice["exchanges"] < wait.number:
+    def _check_step_errors(self, wait: Wait) -> None:
+        for worker, event in list(self._step_errors.items()):
+            if event["steps"] > self.failed_steps and event["exchanges"] < wait.number:
                 self.fail(
                     "lost",
                     worker,
-                    f"worker {worker} raised {notice['cause']}\nIt gave up a step that the other "
+                    f"worker {worker} raised {event['cause']}\nIt gave up a step that the other "
                     f"workers are still in ({wait.operation}), so the job cannot go on.",
                 )
 
     def _check_departures(self, wait: Wait) -> None:
-        for worker, notice in list(self.departures.items()):
-            if notice["exchanges"] < wait.number:
-                how = f"raised {notice['cause']}\nIt left" if notice["cause"] else "left"
+        for worker, event in list(self.departures.items()):
+            if event["exchanges"] < wait.number:
+                how = f"raised {event['cause']}\nIt left" if event["cause"] else "left"
                 self.fail(
                     "lost",
                     worker,
@@ -167,15 +167,15 @@ class Monitor:
                 continue  # That explains the tags, and the worker with fewer says so.
             if status["number"] == wait.number and status["tag"] not in (None, wait.tag):
                 self.announce()
-                sides = {self._wire.index: wait.signature, worker: status["signature"]}
+                sides = {self._transport.index: wait.signature, worker: status["signature"]}
                 self.fail("mismatch", None, messages.mismatch_message(sides))
 
     def _check_deaths(self, wait: Wait) -> None:
         for worker in self._peers():
-            if worker in self.departures or not self._wire.is_gone(worker):
+            if worker in self.departures or not self._transport.is_gone(worker):
                 continue
             # Its last notice, or that of the worker that it followed, may be on its way.
-            if not self._bulletin.wait_until(lambda: self.failure or self.wait is not wait, 0.3):
+            if not self._events.wait_until(lambda: self.failure or self.wait is not wait, 0.3):
                 if worker in self.departures:
                     return
                 self.fail(
@@ -191,7 +191,7 @@ class Monitor:
         if wait.roll_called is None:
             if wait.waited >= due - _ROLL_CALL_SECONDS:
                 wait.roll_called = time.monotonic()
-                self._bulletin.post("roll call")
+                self._events.post("roll call")
             return
         if wait.waited < due:
             return
@@ -214,8 +214,8 @@ class Monitor:
             message = timeout.expiry_message(wait.timeout, wait.operation, text)
             self.fail("deadline", absent[0] if absent else None, message)
 
-    def _absentees(self, wait: Wait, answers: dict[int, Notice]) -> tuple[list[int], str]:
-        if self._wire.index not in answers and self._wire.index != 0:
+    def _absentees(self, wait: Wait, answers: dict[int, Event]) -> tuple[list[int], str]:
+        if self._transport.index not in answers and self._transport.index != 0:
             return [0], "worker 0 (no answer: frozen or cut off)"
         silent = [w for w in self._peers() if w not in answers and w not in self.departures]
         late = [w for w in self._peers() if w in answers and answers[w]["number"] < wait.number]
@@ -226,4 +226,4 @@ class Monitor:
         return silent + late, text or "the network (every worker has got there)"
 
     def _peers(self) -> list[int]:
-        return [worker for worker in range(self._wire.size) if worker != self._wire.index]
+        return [worker for worker in range(self._transport.size) if worker != self._transport.index]

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies.collectives.communicator import Collectives
+from strategies.collectives.communicator import Communicator
 from strategies.inputs import batch_spec as batches
 from strategies.inputs import shard_policy
 from strategies.inputs.batch_spec import Layout
@@ -95,7 +95,7 @@ _tf.autograph_control_flow.for_loop_registry.register(DistributedDataset, _for_l
 
 
 def distribute(
-    dataset: tf.data.Dataset, collectives: Collectives, options: Any
+    dataset: tf.data.Dataset, communicator: Communicator, options: Any
 ) -> DistributedDataset:
     """Shares out a dataset of global batches."""
     if not isinstance(dataset, tf.data.Dataset):
@@ -104,35 +104,35 @@ def distribute(
         raise ValueError("PER_REPLICA input needs strategy.distribute_datasets_from_function.")
     pipeline = Pipeline(dataset)
     shards = shard_policy.share_out(
-        dataset, pipeline, collectives, options or tf.distribute.InputOptions()
+        dataset, pipeline, communicator, options or tf.distribute.InputOptions()
     )
     return DistributedDataset(
-        shards, pipeline, lambda transform: distribute(transform(dataset), collectives, options)
+        shards, pipeline, lambda transform: distribute(transform(dataset), communicator, options)
     )
 
 
 def from_function(
     dataset_fn: Callable[[tf.distribute.InputContext], tf.data.Dataset],
-    collectives: Collectives,
+    communicator: Communicator,
     options: Any,
 ) -> DistributedDataset:
-    workers, local = collectives.workers, len(collectives.devices)
+    workers, local = communicator.workers, len(communicator.devices)
     if _per_replica(options):
-        count, ids = collectives.num_replicas, range(local)
-        indices = [collectives.first_replica + replica for replica in ids]
+        count, ids = communicator.num_replicas, range(local)
+        indices = [communicator.first_replica + replica for replica in ids]
     else:
         count, indices = workers.size, [workers.index]
     datasets = [
-        dataset_fn(tf.distribute.InputContext(count, index, collectives.num_replicas))
+        dataset_fn(tf.distribute.InputContext(count, index, communicator.num_replicas))
         for index in indices
     ]
     if not isinstance(datasets[0], tf.data.Dataset):
         raise TypeError(f"dataset_fn must return a tf.data.Dataset, not {datasets[0]!r}.")
-    return _from_datasets(datasets, collectives, options or tf.distribute.InputOptions())
+    return _from_datasets(datasets, communicator, options or tf.distribute.InputOptions())
 
 
 def _from_datasets(
-    datasets: list[tf.data.Dataset], collectives: Collectives, options: Any
+    datasets: list[tf.data.Dataset], communicator: Communicator, options: Any
 ) -> DistributedDataset:
     layout, lengths = (
         Layout(datasets[0].element_spec),
@@ -140,24 +140,26 @@ def _from_datasets(
     )
     endless = set(lengths) == {tf.data.INFINITE_CARDINALITY}
     steps = tf.data.INFINITE_CARDINALITY if endless else tf.data.UNKNOWN_CARDINALITY
-    if collectives.workers.size == 1 and min(lengths) >= 0:
-        steps = math.ceil(max(lengths) * len(datasets) / len(collectives.devices))
-    feed = ReplicaBatches(collectives, layout, endless)
+    if communicator.workers.size == 1 and min(lengths) >= 0:
+        steps = math.ceil(max(lengths) * len(datasets) / len(communicator.devices))
+    feed = ReplicaBatches(communicator, layout, endless)
     route = shard_policy.prepared(feed, list(map(layout.flatten, datasets)), 0, options)
     return DistributedDataset(
         shard_policy.Shards(feed, int(steps), {shard_policy.PLAIN: lambda: route}),
         Pipeline(datasets[0]),
-        lambda transform: _from_datasets(list(map(transform, datasets)), collectives, options),
+        lambda transform: _from_datasets(list(map(transform, datasets)), communicator, options),
     )
 
 
-def agree_on_batch(batch: Any, collectives: Collectives, pipeline: Pipeline) -> Any:
+def agree_on_batch(batch: Any, communicator: Communicator, pipeline: Pipeline) -> Any:
     """Returns the chief's global batch, uncut. `pipeline` stands for wherever it comes from."""
     layout = Layout(
         tf.nest.map_structure(lambda v: v if v is None else tf.type_spec_from_value(v), batch)
     )
-    feed, leaves = WholeBatches(collectives, layout), layout.leaves(batch)
-    mark = batches.fingerprint(leaves) if collectives.workers.size > 1 else tf.constant(0, tf.int64)
+    feed, leaves = WholeBatches(communicator, layout), layout.leaves(batch)
+    mark = (
+        batches.fingerprint(leaves) if communicator.workers.size > 1 else tf.constant(0, tf.int64)
+    )
     serial = tf.constant(pipeline.serial, tf.int64)
     return feed.element(feed.share_out(tf.constant(True), mark, serial, leaves)[1])
 

@@ -1,4 +1,4 @@
-"""Turns `interleave(lambda name: reader(name).map(f))` into `interleave(reader).map(f)`.
+"""Scheduler `interleave(lambda name: reader(name).map(f))` into `interleave(reader).map(f)`.
 
 The two give the same elements, but only in the second can `f` be left to each record's worker.
 """

@@ -87,7 +87,7 @@ class DistributedIterator(
         )
         with tf.control_dependencies([checked]):
             # An exchange that needs no input might otherwise start on only some of the workers.
-            self._feed.workers.hold_back()
+            self._feed.workers.order_later_exchanges()
             shares = tf.nest.map_structure(tf.identity, shares, expand_composites=True)
         return self._feed.element(shares)
 

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from strategies.collectives import encoding
-from strategies.collectives.communicator import Collectives
+from strategies.collectives.communicator import Communicator
 from strategies.inputs import stages
 from strategies.inputs.batch_spec import Layout, filler
 from strategies.inputs.inspection import Pipeline
@@ -30,7 +30,7 @@ class OwnShares(ReplicaBatches):
 
     def _check(self, marks: np.ndarray, serial: np.ndarray, has_data: bool) -> None:
         # A mark names the worker that made it, which shows up another's iterator checkpoint.
-        firsts = np.cumsum([0, *self._collectives.replicas_by_worker[:-1]])
+        firsts = np.cumsum([0, *self._communicator.replicas_by_worker[:-1]])
         _check_same_records(marks ^ firsts, serial, has_data)
 
 
@@ -45,16 +45,16 @@ class JoinedBatches(GlobalBatches):
     """
 
     def __init__(
-        self, collectives: Collectives, layout: Layout, parsed: Layout, final: Sequence[Any]
+        self, communicator: Communicator, layout: Layout, parsed: Layout, final: Sequence[Any]
     ) -> None:
-        super().__init__(collectives, layout)
+        super().__init__(communicator, layout)
         self._parsed, self._final = parsed, tuple(final)
 
     def _identity(self) -> tuple[Any, ...]:
         return (*super()._identity(), self._final)
 
     def uncut(self) -> "WholeJoinedBatches":
-        return WholeJoinedBatches(self._collectives, self.layout, self._parsed, self._final)
+        return WholeJoinedBatches(self._communicator, self.layout, self._parsed, self._final)
 
     def read(self, iterators: Sequence[Any], serial: tf.Tensor) -> tuple[tf.Tensor, Any]:
         is_data, mark, (owners, leaves) = iterators[0].get_next()

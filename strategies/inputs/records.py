@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies.collectives.communicator import Collectives
+from strategies.collectives.communicator import Communicator
 from strategies.inputs import batch_spec as batches
 from strategies.inputs import graphs, stages
 from strategies.inputs.agreement import Agreement, agree
@@ -56,9 +56,9 @@ def _copy_of(stage: Any) -> _Copy:
 class Records:
     """One worker's version of a planned pipeline."""
 
-    def __init__(self, plan: Plan, pipeline: Pipeline, collectives: Collectives) -> None:
-        self._plan, self._pipeline, self._collectives = plan, pipeline, collectives
-        self._workers = collectives.workers
+    def __init__(self, plan: Plan, pipeline: Pipeline, communicator: Communicator) -> None:
+        self._plan, self._pipeline, self._communicator = plan, pipeline, communicator
+        self._workers = communicator.workers
         with tf.init_scope():
             divided = [graphs.reseeded(stage, self._workers.index) for stage in plan.divided]
         self._chain = [*plan.common, *divided]
@@ -182,7 +182,7 @@ class Records:
 
     def _shares(self, stream: _Stream) -> tf.data.Dataset:
         """Returns (has rows, mark, leaves) for each local replica in turn."""
-        first, count = self._collectives.first_replica, self._collectives.num_replicas
+        first, count = self._communicator.first_replica, self._communicator.num_replicas
 
         def cut(_: tf.Tensor, records: Any) -> tf.data.Dataset:
             mark = _fingerprint(records)
@@ -191,7 +191,7 @@ class Records:
                 own = tf.nest.map_structure(lambda v: batches.share(v, replica, count), records)
                 return mark ^ first, own
 
-            return tf.data.Dataset.range(first, first + len(self._collectives.devices)).map(share)
+            return tf.data.Dataset.range(first, first + len(self._communicator.devices)).map(share)
 
         def parse(mark: tf.Tensor, records: Any) -> tf.data.Dataset:
             has_rows = batches.count_rows(tf.nest.flatten(records)[0]) > 0

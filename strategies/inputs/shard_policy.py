@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies.collectives.communicator import Collectives
+from strategies.collectives.communicator import Communicator
 from strategies.collectives.host import Workers
 from strategies.inputs import agreement, sharding, stages
 from strategies.inputs import batch_spec as batches
@@ -45,34 +45,34 @@ class Shards:
 
 
 def share_out(
-    dataset: tf.data.Dataset, pipeline: Pipeline, collectives: Collectives, options: Any
+    dataset: tf.data.Dataset, pipeline: Pipeline, communicator: Communicator, options: Any
 ) -> Shards:
     """Follows the dataset's `auto_shard_policy`. This makes no exchange."""
     Layout(dataset.element_spec).require_rows()
-    workers = collectives.workers
+    workers = communicator.workers
     if workers.size == 1:
-        return _everything(dataset, collectives, options)
+        return _everything(dataset, communicator, options)
     policy = dataset.options().experimental_distribute.auto_shard_policy
     if policy == _Policy.OFF:
-        return _own(dataset, 0, collectives, options)
+        return _own(dataset, 0, communicator, options)
     if policy == _Policy.HINT:
         shard = sharded(_with_own_caches(dataset, workers), policy, workers.size, workers.index)
-        return _own(shard, 0, collectives, options)
+        return _own(shard, 0, communicator, options)
     if policy == _Policy.FILE:
-        return _by_file(dataset, pipeline, collectives, options)
+        return _by_file(dataset, pipeline, communicator, options)
     try:
         plan = make_plan(dataset) if policy == _Policy.AUTO else None
     except IndivisibleError as error:
         _warn_undivided(str(error))
         plan = None
     if plan is None:
-        shards = _everything(dataset, collectives, options)
+        shards = _everything(dataset, communicator, options)
     else:
-        if reason := plan.shared_work():
+        if reason := plan.election():
             _warn_undivided(reason)
-        shards = _by_record(plan, Records(plan, pipeline, collectives), collectives, options)
+        shards = _by_record(plan, Records(plan, pipeline, communicator), communicator, options)
     if policy == _Policy.AUTO:
-        _add_file_route(shards, dataset, pipeline, collectives, options)
+        _add_file_route(shards, dataset, pipeline, communicator, options)
     return shards
 
 
@@ -93,7 +93,7 @@ def _retyped(dataset: tf.data.Dataset, spec: Any) -> tf.data.Dataset:
 
 
 def _buffer(feed: Feed, options: Any) -> int:
-    each = len(feed._collectives.devices) if isinstance(feed, ReplicaBatches) else 1
+    each = len(feed._communicator.devices) if isinstance(feed, ReplicaBatches) else 1
     return each * options.experimental_per_replica_buffer_size
 
 
@@ -107,10 +107,10 @@ def _warn_undivided(reason: str) -> None:
     )
 
 
-def _everything(dataset: tf.data.Dataset, collectives: Collectives, options: Any) -> Shards:
+def _everything(dataset: tf.data.Dataset, communicator: Communicator, options: Any) -> Shards:
     """Every worker runs the whole pipeline, but only the chief while that would write files."""
-    workers, layout = collectives.workers, Layout(dataset.element_spec)
-    feed = GlobalBatches(collectives, layout)
+    workers, layout = communicator.workers, Layout(dataset.element_spec)
+    feed = GlobalBatches(communicator, layout)
     route = prepared(feed, [layout.flatten(dataset)], None if workers.size > 1 else 0, options)
     shards = Shards(feed, cardinality(dataset), {PLAIN: lambda: route})
     found = list(stages.walk(dataset)) if workers.index > 0 else []
@@ -126,20 +126,20 @@ def _everything(dataset: tf.data.Dataset, collectives: Collectives, options: Any
     return shards
 
 
-def _own(shard: tf.data.Dataset, mark: int, collectives: Collectives, options: Any) -> Shards:
+def _own(shard: tf.data.Dataset, mark: int, communicator: Communicator, options: Any) -> Shards:
     """Each worker has global batches of its own."""
     layout = Layout(shard.element_spec)
-    feed = ReplicaBatches(collectives, layout, endless=False)
-    route = prepared(feed, [_in_shares(layout.flatten(shard), collectives)], mark, options)
+    feed = ReplicaBatches(communicator, layout, endless=False)
+    route = prepared(feed, [_in_shares(layout.flatten(shard), communicator)], mark, options)
     endless = cardinality(shard) == tf.data.INFINITE_CARDINALITY
     steps = tf.data.INFINITE_CARDINALITY if endless else tf.data.UNKNOWN_CARDINALITY
     return Shards(feed, int(steps), {PLAIN: lambda: route})
 
 
 def _by_file(
-    dataset: tf.data.Dataset, pipeline: Pipeline, collectives: Collectives, options: Any
+    dataset: tf.data.Dataset, pipeline: Pipeline, communicator: Communicator, options: Any
 ) -> Shards:
-    workers, names = collectives.workers, pipeline.file_names(any_stage=True)
+    workers, names = communicator.workers, pipeline.file_names(any_stage=True)
     if names is None:
         raise ValueError(
             "auto_shard_policy is FILE, but the dataset does not start from a list of files that "
@@ -147,9 +147,9 @@ def _by_file(
         )
     if len(names) < workers.size:
         _warn_undivided(f"it has {len(names)} file(s) for {workers.size} workers")
-        return _everything(dataset, collectives, options)
+        return _everything(dataset, communicator, options)
     shard = sharded(_with_own_caches(dataset, workers), _Policy.FILE, workers.size, workers.index)
-    shards = _own(shard, names_digest(names), collectives, options)
+    shards = _own(shard, names_digest(names), communicator, options)
 
     @functools.cache
     def choose() -> str:
@@ -164,21 +164,21 @@ def _by_file(
     return shards
 
 
-def _by_record(plan: Plan, records: Records, collectives: Collectives, options: Any) -> Shards:
+def _by_record(plan: Plan, records: Records, communicator: Communicator, options: Any) -> Shards:
     whole = [*plan.common, *plan.divided, *plan.final][-1]
-    layout, count = Layout(whole.element_spec), collectives.num_replicas
+    layout, count = Layout(whole.element_spec), communicator.num_replicas
     feed: Feed
     if plan.division is Division.SHARES:
         rows = layout.specs[0].shape[0] if layout.specs[0].shape.rank else None
         each = rows // count if rows is not None and rows % count == 0 else None
         layout = Layout(layout.nest([batches.with_rows(spec, each) for spec in layout.specs]))
         feed, mark = (
-            OwnShares(collectives, layout, endless=each is not None),
-            collectives.first_replica,
+            OwnShares(communicator, layout, endless=each is not None),
+            communicator.first_replica,
         )
     else:
-        feed = JoinedBatches(collectives, layout, records.layout, plan.final)
-        mark = collectives.workers.index
+        feed = JoinedBatches(communicator, layout, records.layout, plan.final)
+        mark = communicator.workers.index
     feed.to_device = options.experimental_fetch_to_device
 
     @functools.lru_cache(maxsize=1)
@@ -197,14 +197,14 @@ def _add_file_route(
     shards: Shards,
     dataset: tf.data.Dataset,
     pipeline: Pipeline,
-    collectives: Collectives,
+    communicator: Communicator,
     options: Any,
 ) -> None:
     """Adds the route for iterator checkpoints from versions in which AUTO shared out files."""
-    workers, names = collectives.workers, pipeline.file_names()
+    workers, names = communicator.workers, pipeline.file_names()
     if names is None or len(names) < workers.size:
         shards.routes.setdefault(
-            PLAIN, lambda: _everything(dataset, collectives, options).routes[PLAIN]()
+            PLAIN, lambda: _everything(dataset, communicator, options).routes[PLAIN]()
         )
         return
 
@@ -212,8 +212,8 @@ def _add_file_route(
         try:
             shard = sharded(dataset, _Policy.FILE, workers.size, workers.index)
         except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError):
-            return _everything(dataset, collectives, options).routes[PLAIN]()
-        return _own(shard, names_digest(names), collectives, options).routes[PLAIN]()
+            return _everything(dataset, communicator, options).routes[PLAIN]()
+        return _own(shard, names_digest(names), communicator, options).routes[PLAIN]()
 
     if PLAIN in shards.routes:
         choose, shards.routes[_UNDIVIDED] = shards.choose, shards.routes[PLAIN]
@@ -245,9 +245,9 @@ def _with_own_caches(dataset: tf.data.Dataset, workers: Workers) -> tf.data.Data
     return dataset
 
 
-def _in_shares(leaves: tf.data.Dataset, collectives: Collectives) -> tf.data.Dataset:
+def _in_shares(leaves: tf.data.Dataset, communicator: Communicator) -> tf.data.Dataset:
     """Cuts a worker's own global batches for several steps, each of which is then a whole batch."""
-    count, rotation = collectives.num_replicas, collectives.first_replica
+    count, rotation = communicator.num_replicas, communicator.first_replica
 
     def shares(*batch: Any) -> tf.data.Dataset:
         return tf.data.Dataset.range(count).map(

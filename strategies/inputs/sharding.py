@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from strategies.collectives import encoding
-from strategies.collectives.communicator import Collectives
+from strategies.collectives.communicator import Communicator
 from strategies.inputs import batch_spec as batches
 from strategies.inputs.batch_spec import Layout
 from strategies.inputs.inspection import Pipeline
@@ -49,8 +49,8 @@ def unlike_lists(worker: int) -> ValueError:
 class Feed(abc.ABC):
     """Holds no data, so all datasets of one kind share their traces."""
 
-    def __init__(self, collectives: Collectives, layout: Layout, specs: Sequence[Any]) -> None:
-        self._collectives, self.workers = collectives, collectives.workers
+    def __init__(self, communicator: Communicator, layout: Layout, specs: Sequence[Any]) -> None:
+        self._communicator, self.workers = communicator, communicator.workers
         self.layout, self._specs = layout, tuple(specs)
         self._name = f"the next batch of {', '.join(spec.dtype.name for spec in specs)}"
         self.to_device = True
@@ -62,7 +62,7 @@ class Feed(abc.ABC):
         return hash(self._identity())
 
     def _identity(self) -> tuple[Any, ...]:
-        return (self._collectives, self._specs, repr(self.layout.structure), self.to_device)
+        return (self._communicator, self._specs, repr(self.layout.structure), self.to_device)
 
     def prepare(self, leaves: tf.data.Dataset, mark: int | None, buffer: int) -> tf.data.Dataset:
         """Returns (is data, mark, leaves) for ever. With no `mark`, it is their fingerprint."""
@@ -79,7 +79,7 @@ class Feed(abc.ABC):
         return self.layout.nest([s[0] if len(s) == 1 else PerReplicaSpec(*s) for s in by_leaf])
 
     def element(self, shares: Sequence[Sequence[Any]]) -> Any:
-        devices = self._collectives.devices
+        devices = self._communicator.devices
         if self.to_device and (len(devices) > 1 or "CPU" not in devices[0]):
             shares = [copy_to(d, list(leaves)) for d, leaves in zip(devices, shares, strict=True)]
         by_leaf = zip(*shares, strict=True)
@@ -119,23 +119,23 @@ class GlobalBatches(Feed):
     Where their batches differ, as after an unseeded shuffle, all use the chief's.
     """
 
-    def __init__(self, collectives: Collectives, layout: Layout) -> None:
+    def __init__(self, communicator: Communicator, layout: Layout) -> None:
         layout.require_rows()
-        super().__init__(collectives, layout, layout.specs)
+        super().__init__(communicator, layout, layout.specs)
 
     def uncut(self) -> "WholeBatches":
         """Returns a feed that reads the same pipeline, and yields whole batches."""
-        return WholeBatches(self._collectives, self.layout)
+        return WholeBatches(self._communicator, self.layout)
 
     def _replicas(self) -> range:
-        first = self._collectives.first_replica
-        return range(first, first + len(self._collectives.devices))
+        first = self._communicator.first_replica
+        return range(first, first + len(self._communicator.devices))
 
     def _share_specs(self) -> Sequence[Sequence[Any]]:
         def spec_of(spec: Any, replica: int) -> Any:
             rows = spec.shape[0] if spec.shape.rank else None
             if rows is not None:
-                count = self._collectives.num_replicas
+                count = self._communicator.num_replicas
                 rows = rows // count + (replica < rows % count)
             return batches.with_rows(spec, rows)
 
@@ -155,14 +155,14 @@ class GlobalBatches(Feed):
         return is_data, self._cut(leaves)
 
     def _cut(self, leaves: Any) -> list[list[Any]]:
-        count = self._collectives.num_replicas
+        count = self._communicator.num_replicas
         return [[batches.share(v, r, count) for v in leaves] for r in self._replicas()]
 
     def _states(self, is_data: np.ndarray, mark: np.ndarray | int) -> np.ndarray:
         """Returns (is data, mark) for each worker, and passes their flags round."""
-        with self.workers.exchange(self._name) as wire:
+        with self.workers.exchange(self._name) as transport:
             mine = np.array([is_data, mark, self.workers.flags.encode()], np.int64)
-            states = wire.gather(mine.view(np.uint8)).view(np.int64)
+            states = transport.gather(mine.view(np.uint8)).view(np.int64)
         self.workers.flags.receive(states[:, 2].tolist())
         return states[:, :2]
 
@@ -223,19 +223,19 @@ class ReplicaBatches(Feed):
     A replica that has run out gets empty batches until all have.
     """
 
-    def __init__(self, collectives: Collectives, layout: Layout, endless: bool) -> None:
-        may_be_empty = not endless and collectives.num_replicas > 1
+    def __init__(self, communicator: Communicator, layout: Layout, endless: bool) -> None:
+        may_be_empty = not endless and communicator.num_replicas > 1
         specs = [batches.with_rows(s, None) if may_be_empty else s for s in layout.specs]
-        super().__init__(collectives, layout, specs)
+        super().__init__(communicator, layout, specs)
 
     def _share_specs(self) -> Sequence[Sequence[Any]]:
-        return [self._specs] * len(self._collectives.devices)
+        return [self._specs] * len(self._communicator.devices)
 
     def read(self, iterators: Sequence[Any], serial: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        count = len(self._collectives.devices)
+        count = len(self._communicator.devices)
         taken = [iterators[replica % len(iterators)].get_next() for replica in range(count)]
         have_data, marks, shares = zip(*taken, strict=True)
-        if self._collectives.num_replicas == 1:
+        if self._communicator.num_replicas == 1:
             return have_data[0], shares
         return self._on_host(
             self._agree, [tf.stack(have_data), marks[0], serial], shares, self._share_specs()

@@ -13,9 +13,9 @@ def install() -> None:
     from strategies.health import save_detection
     from strategies.keras_support import hooks, layers
     from strategies.replicas import thread_state
-    from strategies.runtime import tracing
+    from strategies.runtime import patches
 
-    tracing.install()
+    patches.install()
     hooks.install()
     save_detection.modules += ["keras.src.export.", "keras.src.saving."]
     thread_state.carriers.append(layers.carry_global_state)

@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from strategies.keras_support.scope import one_of_several
+from strategies.keras_support.scope import distributed_replica
 from strategies.replicas.context import ReplicaContext
-from strategies.runtime import tracing
+from strategies.runtime import graphs
 from tfdist_values import MirroredVariable
 
 _STATISTICS = "batch-norm statistics"
@@ -20,7 +20,7 @@ def is_synchronized(layer: Any) -> bool:
 
 
 def moments(original: Callable[..., Any], self: Any, inputs: Any, mask: Any) -> Any:
-    replica = one_of_several()
+    replica = distributed_replica()
     if replica is None or (replica.view is not None and replica.view.region is None):
         return original(self, inputs, mask)
     if is_synchronized(self):
@@ -33,7 +33,7 @@ def moments(original: Callable[..., Any], self: Any, inputs: Any, mask: Any) -> 
         )
     else:  # The count cannot leave a branch, and a function may not be traced again.
         _average_afterwards(self)
-        tracing.remind(lambda _: _average_afterwards(self))
+        graphs.on_each_call(lambda _: _average_afterwards(self))
     # In a custom loop a replica may be empty, and its NaN would reach the gradients.
     filled = tf.size(inputs) > 0
     return (
@@ -64,7 +64,7 @@ def _pooled_moments(replica: ReplicaContext, inputs: Any, mask: Any, axes: list[
 
 def _average_afterwards(layer: Any, weight: Any = 1.0) -> None:
     """Each replica moves its own statistics, and one exchange at the end of the run joins them."""
-    if (replica := one_of_several()) is not None:
+    if (replica := distributed_replica()) is not None:
         touched = replica.notes.setdefault(_STATISTICS, {})
         touched[id(layer)] = (layer, weight)
         replica.at_finish[_STATISTICS] = functools.partial(_average, replica, touched)

@@ -154,7 +154,7 @@ def back_up(original: Callable[..., Any], self: Any) -> None:
 
     with whole_accumulators(extended, self.model):
         return atomic_writes.write_once(
-            extended._collectives.workers, self._training_metadata_path, write
+            extended._communicator.workers, self._training_metadata_path, write
         )
 
 
@@ -198,7 +198,7 @@ def delete_backup(original: Callable[..., Any], self: Any, *args: Any, **kwargs:
             original(self, *args, **kwargs)
 
     return atomic_writes.write_once(
-        extended._collectives.workers, os.fspath(self.backup_dir), delete
+        extended._communicator.workers, os.fspath(self.backup_dir), delete
     )
 
 

@@ -35,7 +35,7 @@ def fit(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> A
     adoption.adopt(self)
     if not extended._in_multi_worker_mode():
         return original(self, *args, **kwargs)
-    workers = extended._collectives.workers
+    workers = extended._communicator.workers
     call = inspect.signature(original).bind(self, *args, **kwargs)
     last = agreement.Agreement(workers, self, callbacks.given(call))
     with _in_progress(self), contextlib.closing(last), callbacks.shared(workers, call, [last]):
@@ -62,7 +62,7 @@ def evaluate(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any)
     extended = extended_of(self)
     if extended is None or kwargs.get("_use_cached_eval_dataset"):  # The validation in a `fit`.
         return original(self, *args, **kwargs)
-    workers = extended._collectives.workers
+    workers = extended._communicator.workers
     call = inspect.signature(original).bind(self, *args, **kwargs)
     with _started(workers, self, call, "evaluate"):
         if alone.is_alone():
@@ -88,7 +88,7 @@ def predict(original: Callable[..., Any], self: Any, x: Any, *args: Any, **kwarg
     call = inspect.signature(original).bind(self, x, *args, **kwargs)
     own_batches = isinstance(x, DistributedDataset) and x._uncut() is None
     with (
-        _started(extended._collectives.workers, self, call, "predict"),
+        _started(extended._communicator.workers, self, call, "predict"),
         steps.predicting(self, own_batches),
     ):
         return original(self, x, *args, **kwargs)
@@ -105,7 +105,7 @@ def _started(
     workers: Workers, model: Any, call: inspect.BoundArguments, name: str
 ) -> Iterator[None]:
     """Starts `evaluate` or `predict`: together, unless only some workers' callbacks call it."""
-    if workers.link is not None and (
+    if workers.process_group is not None and (
         alone.is_alone() or (_running and not _all_call(workers, name))
     ):
         if isinstance(call.arguments.get("x"), DistributedDataset):
@@ -113,22 +113,22 @@ def _started(
                 f"Only some workers call {name} here, but a distributed dataset needs them all. "
                 "Pass the plain dataset, or call it on every worker."
             )
-        with alone.working_alone(), workers.link.shared_work.busy():
+        with alone.working_alone(), workers.process_group.election.busy():
             yield
         return
     if model._distribute_strategy is not None:
         adoption.adopt(model)
-    if workers.link is not None:
+    if workers.process_group is not None:
         agreement.synchronize(workers, model, training=False)
     with _in_progress(model):
         yield
 
 
 def _all_call(workers: Workers, name: str) -> bool:
-    assert workers.link is not None
+    assert workers.process_group is not None
     # The line tells a call that all make from one that the chief makes just before it.
     place = os.path.basename(users_line()[1])
-    return workers.link.shared_work.has_company(f"{name} at {place}", workers.timeout)
+    return workers.process_group.election.all_request(f"{name} at {place}", workers.timeout)
 
 
 @contextlib.contextmanager

@@ -43,7 +43,7 @@ _LAYER = "keras.layers:Layer"
 _NORM = "keras.layers:BatchNormalization"
 _OPTIMIZER = "keras.optimizers:Optimizer"
 _SCALER = "keras.optimizers:LossScaleOptimizer"
-_KEEPER = "keras.callbacks:ModelCheckpoint"
+_CHECKPOINT = "keras.callbacks:ModelCheckpoint"
 _BACKUP = "keras.callbacks:BackupAndRestore"
 _LOSS = "keras.src.losses.loss"
 _TRAINER = "keras.src.backend.tensorflow.trainer"
@@ -85,7 +85,7 @@ HOOKS = (
     Hook(_SAVING, "save_weights_only", "model filepath", saving.save),
     Hook(_LEGACY, "save_model_to_hdf5", "model filepath", saving.save),
     Hook(_MODEL, "export", "self filepath", saving.export),
-    Hook(_KEEPER, "_should_save_model", "self epoch batch logs filepath", saving.make_folder),
+    Hook(_CHECKPOINT, "_should_save_model", "self epoch batch logs filepath", saving.make_folder),
     Hook(_MODEL, "fit", "self x", calls.fit),
     Hook(_MODEL, "evaluate", "self x", calls.evaluate),
     Hook(_BACKUP, "_save_model", "self", callbacks.back_up),

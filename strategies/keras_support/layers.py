@@ -11,7 +11,7 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from strategies.keras_support.optimizers import UPDATING
-from strategies.keras_support.scope import one_of_several
+from strategies.keras_support.scope import distributed_replica
 from strategies.partitioning import regions
 from strategies.partitioning.view import current_view
 from tfdist_values import DistributedVariable, MirroredVariable
@@ -24,7 +24,7 @@ def add_to_variable(original: Callable[..., Any], self: Any, value: Any) -> Any:
     variable = self._value
     summed = isinstance(variable, MirroredVariable) and variable.aggregation.name == "SUM"
     whole = (view := current_view()) is not None and view.region is None
-    if not summed or whole or one_of_several() is None or in_stateless_scope():
+    if not summed or whole or distributed_replica() is None or in_stateless_scope():
         return original(self, value)
     write = getattr(variable, original.__name__)
     return write(tf.broadcast_to(tf.cast(value, variable.dtype), variable.shape))
@@ -32,7 +32,7 @@ def add_to_variable(original: Callable[..., Any], self: Any, value: Any) -> Any:
 
 def look_up(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     """After a sparse update, TensorFlow would copy the whole table for Keras to take a few rows."""
-    replica = one_of_several()
+    replica = distributed_replica()
     table = getattr(getattr(self, "_embeddings", None), "_value", None)
     # XLA has no kernel for it, and a nested function may yet be called from a compiled one.
     uncompiled = (
@@ -45,7 +45,7 @@ def look_up(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) 
 
 def next_seed(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     """The state stays the same everywhere, so it saves and restores on any number of replicas."""
-    replica = one_of_several()
+    replica = distributed_replica()
     if replica is None or replica.is_setting_up() or in_stateless_scope():
         return original(self, *args, **kwargs)
     view = replica.view
@@ -65,7 +65,7 @@ def next_seed(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
 
 def build_for_all_replicas(original: Callable[..., Any], self: Any, *args: Any) -> Any:
     """Only the first replica to call a layer builds it, so what it writes must reach all."""
-    replica = None if self.built else one_of_several()
+    replica = None if self.built else distributed_replica()
     if replica is None or not tf.executing_eagerly():
         return original(self, *args)
     with replica.in_mode("setting up"):
@@ -82,7 +82,7 @@ def add_loss(original: Callable[..., Any], self: Any, loss: Any) -> Any:
 
 def with_own_losses(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     """Another replica may call the layer between this one's call and its use of `losses`."""
-    replica = one_of_several()
+    replica = distributed_replica()
     if replica is not None:
         vars(self)["_losses"] = replica.notes.setdefault(("losses", id(self)), [])
     return original(self, *args, **kwargs)

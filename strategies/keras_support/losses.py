@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 from keras.src.losses import loss as keras_loss
 
-from strategies.keras_support.scope import one_of_several
-from strategies.runtime import tracing
+from strategies.keras_support.scope import distributed_replica
+from strategies.runtime import graphs
 
 
 def reduce(
@@ -19,7 +19,7 @@ def reduce(
     dtype: Any = None,
 ) -> Any:
     """Divides by the count of the whole batch. The replicas' results add up."""
-    replica = one_of_several()
+    replica = distributed_replica()
     in_loop = replica is not None and replica.view is None and not replica.is_setting_up()
     if replica is None or not in_loop or reduction in (None, "none"):
         return original(values, sample_weight, mask, reduction, dtype)
@@ -31,7 +31,7 @@ def reduce(
         return total
     own = tf.cast(tf.reduce_sum(tf.cast(weighted, _wide(weighted.dtype))), tf.float64)
     counts = _counts(weighted, sample_weight, mask, reduction, replica.count)
-    if tracing.in_control_flow():
+    if graphs.in_control_flow():
         # The other replicas may not come this way, so this one must do without their counts.
         return tf.cast(own * _scale(counts) / replica.count, total.dtype)
     (sums,) = replica.reduce("SUM", [tf.stop_gradient(tf.stack(counts))], "loss count")

@@ -9,11 +9,11 @@ import keras
 import tensorflow as tf
 
 from strategies.extended import Extended
-from strategies.keras_support.scope import one_of_several
+from strategies.keras_support.scope import distributed_replica
 from strategies.partitioning import tape
 from strategies.partitioning.view import GlobalView
 from strategies.replicas.context import ReplicaContext
-from strategies.runtime import tracing
+from strategies.runtime import graphs
 from strategies.runtime.unwrapping import unwrapped
 from strategies.variables.agreement import DriftCheck
 from tfdist_values import _tf
@@ -29,7 +29,7 @@ _drift_checks: "weakref.WeakKeyDictionary[Any, DriftCheck]" = weakref.WeakKeyDic
 def apply(
     original: Callable[..., Any], self: Any, grads: Any, trainable_variables: Any = None
 ) -> Any:
-    replica = one_of_several()
+    replica = distributed_replica()
     if replica is None or not len(grads):
         return original(self, grads, trainable_variables)
     if trainable_variables is not None:
@@ -73,7 +73,7 @@ def _check_for_drift(replica: ReplicaContext, optimizer: Any) -> None:
     if tf.executing_eagerly():
         check.before_step()
     else:
-        tracing.remind(check.before_step)
+        graphs.on_each_call(check.before_step)
 
 
 def _leave_view(
@@ -144,14 +144,14 @@ def _prepare(replica: ReplicaContext, optimizer: Any, variables: Sequence[Any]) 
 
 def clip(original: Callable[..., Any], self: Any, grads: Any) -> Any:
     """With accumulation, Keras gets here once in k steps, just before it updates."""
-    replica = one_of_several()
+    replica = distributed_replica()
     if replica is not None and _ACCUMULATING in replica.modes and _SUMMED not in replica.modes:
         grads = replica.sum_gradients(grads, replica.modes[_ACCUMULATING])
     return original(self, grads)
 
 
 def check_finite(original: Callable[..., Any], self: Any, grads: Any) -> Any:
-    finite, replica = original(self, grads), one_of_several()
+    finite, replica = original(self, grads), distributed_replica()
     if hasattr(self.inner_optimizer, "_finite_everywhere"):  # An MpiAdamOptimizer.
         return self.inner_optimizer._finite_everywhere(finite)
     if replica is None or _ACCUMULATING not in replica.modes:
@@ -160,7 +160,7 @@ def check_finite(original: Callable[..., Any], self: Any, grads: Any) -> Any:
 
 
 def skip_late_sum(original: Callable[..., Any], self: Any, grads_and_vars: Any) -> Any:
-    replica = one_of_several()
+    replica = distributed_replica()
     already_summed = replica is not None and UPDATING in replica.modes
     return grads_and_vars if already_summed else original(self, grads_and_vars)
 
@@ -173,7 +173,7 @@ def update_all(
     The graph optimizer can then merge what Adam derives from them, a third of its operations.
     """
     stock_rule = type(self).update_step.__module__.startswith("keras.")
-    if one_of_several() is None or tf.executing_eagerly() or not stock_rule:
+    if distributed_replica() is None or tf.executing_eagerly() or not stock_rule:
         return original(self, distribution, grads_and_vars, rate)
     rate = tf.convert_to_tensor(rate) if isinstance(rate, keras.Variable) else rate
     with holding([self._iterations], [tf.convert_to_tensor(self._iterations)]):

@@ -28,7 +28,7 @@ def save(original: Callable[..., Any], model: Any, filepath: Any, *args: Any, **
             publish()
 
     with whole_accumulators(extended, model):
-        return atomic_writes.write_once(extended._collectives.workers, path, write)
+        return atomic_writes.write_once(extended._communicator.workers, path, write)
 
 
 def export(
@@ -37,7 +37,7 @@ def export(
     extended = extended_of(self)
     if extended is None or not isinstance(filepath, (str, os.PathLike)):
         return original(self, filepath, *args, **kwargs)
-    workers, path = extended._collectives.workers, os.fspath(filepath)
+    workers, path = extended._communicator.workers, os.fspath(filepath)
     return atomic_writes.write_once(
         workers, path, lambda: original(self, filepath, *args, **kwargs)
     )
@@ -72,7 +72,7 @@ def read_accumulators(extended: Extended, model: Any) -> None:
 def whole_accumulators(extended: Extended, model: Any) -> Iterator[None]:
     """Reads what is spread over the workers while they are all here. Only one goes on to write."""
     spread = _spread_variables(model)
-    if not spread or extended._collectives.workers.size == 1:
+    if not spread or extended._communicator.workers.size == 1:
         yield
         return
     totals = extended._variables.group.read_all_for_saving([v._value for v in spread])

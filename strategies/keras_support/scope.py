@@ -12,7 +12,7 @@ def extended_of(model: Any) -> Extended | None:
     return extended if isinstance(extended, Extended) else None
 
 
-def one_of_several() -> ReplicaContext | None:
+def distributed_replica() -> ReplicaContext | None:
     """The replica in progress, if it is ours and has others to agree with."""
     replica = current_replica()
     return replica if replica is not None and replica.count > 1 else None

@@ -42,7 +42,7 @@ def make_function(original: Callable[..., Any], self: Any, step_function: Any) -
     if self._distribute_strategy is not None and not alone.is_alone():
         adoption.adopt(self)
     step, lone_step = _step(self, step_function), _step(self, step_function, Plan.ALONE)
-    collectives = self.distribute_strategy.extended._collectives
+    communicator = self.distribute_strategy.extended._communicator
     functions = functools.cache(lambda plan: original(self, step.on_whole_batch))
     lone_function = functools.cache(lambda: original(self, lone_step.on_whole_batch))
     source = Pipeline(tf.data.Dataset.range(0))  # Nothing is known of where lone batches are from.
@@ -57,7 +57,7 @@ def make_function(original: Callable[..., Any], self: Any, step_function: Any) -
 
     def on_given(batch: Any) -> Any:
         tensors = tf.nest.map_structure(_as_tensor, keras.tree.lists_to_tuples(batch))
-        return on_whole(inputs.agree_on_batch(tensors, collectives, source))
+        return on_whole(inputs.agree_on_batch(tensors, communicator, source))
 
     def on_next(iterator: Any) -> Any:
         count = self.steps_per_execution

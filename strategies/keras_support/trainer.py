@@ -35,7 +35,7 @@ def make_epochs(original: Callable[..., Any], self: Any, *args: Any, **kwargs: A
         self._num_batches = adapter.num_batches
     elif self._num_batches:  # Keras never reads past the end, so iterators would not learn of it.
         shared._steps = self._num_batches
-    if shared._feed._collectives.num_replicas > 1:
+    if shared._feed._communicator.num_replicas > 1:
         self._distributed_dataset = shared._uncut() or shared
     if shared._feed.workers.size > 1:
         # Weakly, as a cycle would keep its pipeline running until the next collection.

@@ -1,8 +1,8 @@
 """The `tfdist` command. Starting workers needs only the standard library.
 
-    launcher ── (mpiexec) ── keeper ── script_runner.py, running the user's script
+    launcher ── (mpiexec) ── supervisor ── script_runner.py, running the user's script
 
-Each worker has a keeper for a parent, because mpiexec hides what the launcher needs: which worker
-ended and how, whose output is whose, and a way to signal a worker without ending the job. They
-talk through files and FIFOs in a private folder.
+Each worker has a supervisor for a parent, because mpiexec hides what the launcher needs: which
+worker ended and how, whose output is whose, and a way to signal a worker without ending the job.
+They talk through files and FIFOs in a private folder.
 """

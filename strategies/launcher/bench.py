@@ -105,12 +105,12 @@ def _times(function: Callable[[], None], count: int) -> list[float]:
 
 
 def _as_json(strategy: Any, rows: list[dict[str, float]]) -> str:
-    link = strategy._workers.link
+    process_group = strategy._workers.process_group
     return json.dumps(
         {
             "workers": strategy.num_workers,
             "replicas": strategy.num_replicas_in_sync,
-            "transport": link.wire.name if link else "local",
+            "transport": process_group.transport.name if process_group else "local",
             "results": rows,
         }
     )

@@ -1,10 +1,10 @@
-"""Reads what the workers and their keepers leave in an attempt's folder.
+"""Reads what the workers and their supervisors leave in an attempt's folder.
 
 joined-<index>         the library, when the worker starts to join the group
 shm-<name>             the library, for each file that MPI has made in /dev/shm
 failure-<index>.json   the library: {"time", "worker" at fault or null, "cause"}
 leaving-<index>.json   the script runner, when the script fails: {"time", "code"}
-exit-<index>.json      the keeper, when the process has ended: {"time", "code"}
+exit-<index>.json      the supervisor, when the process has ended: {"time", "code"}
 """
 
 import contextlib
@@ -50,7 +50,7 @@ class Evidence:
                 with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                     self._read(folder / name, record[1], int(record[2]))
 
-    def deserters(self) -> list[int]:
+    def early_exits(self) -> list[int]:
         """Returns the workers that ended well, but without joining the others who wait for them."""
         if not self.joined:
             return []
@@ -59,7 +59,7 @@ class Evidence:
     def shows_failure(self) -> bool:
         """Whether the job can no longer be expected to finish."""
         has_bad_exit = any(end.code for end in self.exits.values())
-        return bool(self.reports or self.leaving or has_bad_exit or self.deserters())
+        return bool(self.reports or self.leaving or has_bad_exit or self.early_exits())
 
     def _read(self, path: Path, kind: str, index: int) -> None:
         ends = self.leaving if kind == "leaving" else self.exits

@@ -66,7 +66,7 @@ class _Attempt:
         self._job, self._folder = job, folder
         self._console, self._interrupts = console, interrupts
         self._evidence = Evidence()
-        self._log = folder / "keepers.log"
+        self._log = folder / "supervisors.log"
         # Each process that was started here, and the workers that cannot go on without it.
         self._started: dict[subprocess.Popen[bytes], list[int]] = {}
         self._selector = stack.enter_context(selectors.DefaultSelector())
@@ -209,7 +209,7 @@ class _Attempt:
         return any(process.returncode is None for process in self._with_open_workers())
 
     def _lost(self) -> list[subprocess.Popen[bytes]]:
-        """Returns the keepers, or the mpiexec, that ended before their workers."""
+        """Returns the supervisors, or the mpiexec, that ended before their workers."""
         return [process for process in self._with_open_workers() if process.returncode is not None]
 
     def _has_failed(self) -> bool:

@@ -19,7 +19,7 @@ class Relay:
     """A FIFO that the worker writes to, or a pseudo-terminal where the chief would have a real one.
 
     Attributes:
-        path: What the worker's keeper opens.
+        path: What the worker's supervisor opens.
         tail: The last lines that were not blank.
         last_heard: When the stream last carried anything.
     """

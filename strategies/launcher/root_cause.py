@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from strategies.launcher.evidence import Evidence, Exit, Report
 
-# Peers can see a killed worker's connections close before its keeper sees it end.
+# Peers can see a killed worker's connections close before its supervisor sees it end.
 _DEATH_LAG_SECONDS = 2.0
 
 
@@ -30,12 +30,12 @@ def first_cause(
     """
     # A script's own failure counts for more than a crash on the way out.
     ends = {i: end for i, end in evidence.exits.items() if end.code} | evidence.leaving
-    deserted = {i: evidence.exits[i] for i in evidence.deserters()}
-    times = {i: _time_of_cause(end) for i, end in (ends | deserted).items()}
+    left_early = {i: evidence.exits[i] for i in evidence.early_exits()}
+    times = {i: _time_of_cause(end) for i, end in (ends | left_early).items()}
     for index, report in evidence.reports.items():
         times[index] = min(report.time, times.get(index, report.time))
     first = min(times, key=times.__getitem__)
-    if first in deserted:
+    if first in left_early:
         message = (
             f"worker {first} ended without joining the others, who wait for it. "
             "Every worker must create the strategy."

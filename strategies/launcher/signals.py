@@ -54,7 +54,7 @@ class Interrupts:
             self.received, self._received_at = signal.Signals(number), now
             self.deadline = now + GRACE_SECONDS
             self._pass_on(number)
-            # Ends a launcher that is stuck writing to a full pipe. Its keepers then clear up.
+            # Ends a launcher that is stuck writing to a full pipe. Its supervisors then clear up.
             signal.alarm(GRACE_SECONDS + 8)
         elif number == signal.SIGINT and now > self._received_at + _ECHO_SECONDS:
             self.deadline = now

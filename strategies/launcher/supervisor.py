@@ -27,7 +27,7 @@ _START = (
 
 
 def command(folder: Path, index: int | None = None) -> list[str]:
-    """Returns the command that starts a keeper. With no index, it takes its MPI rank."""
+    """Returns the command that starts a supervisor. With no index, it takes its MPI rank."""
     root = Path(__file__).absolute().parents[2]
     rank = [] if index is None else [str(index)]
     return [sys.executable, "-S", "-c", _START, str(root), str(folder), *rank]
@@ -57,7 +57,7 @@ def main(folder_name: str, index: str | None = None) -> None:
 
 
 def _wake_on_signals() -> int:
-    """Returns a pipe that is readable after a signal. Only the launcher may end a keeper."""
+    """Returns a pipe that is readable after a signal. Only the launcher may end a supervisor."""
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
@@ -107,7 +107,7 @@ def _keep(worker: subprocess.Popen[bytes], orders: int, wake_up: int, record: Pa
                 _send(worker, number)
         if worker.returncode is None and _reap(worker):
             record.write_text(json.dumps({"time": time.time(), "code": worker.returncode}))
-            # After a failure the keeper stays, or mpiexec would kill the other workers before
+            # After a failure the supervisor stays, or mpiexec would kill the other workers before
             # they have said anything.
             if worker.returncode == 0:
                 return True

@@ -9,9 +9,9 @@ import tensorflow as tf
 from strategies.cluster.discovery import discover
 from strategies.collectives.host import Workers
 from strategies.health.timeout import resolve_timeout
-from strategies.runtime import tracing
+from strategies.runtime import logs, patches
 from strategies.transport import join
-from strategies.transport.process_group import Link
+from strategies.transport.process_group import ProcessGroup
 
 
 def ranks_of(comm: Any, caller: str) -> Workers:
@@ -21,11 +21,11 @@ def ranks_of(comm: Any, caller: str) -> Workers:
             f"{caller} acts once for each process, so it cannot be called inside strategy.run. "
             "Use strategies.moments or the replica context's all_reduce there."
         )
-    tracing.install()
+    patches.install()
     seconds = resolve_timeout()
     with tf.init_scope():
-        link = _job_link(seconds) if comm is None else _communicator_link(comm, seconds)
-    return _workers(link, seconds)
+        process_group = _job_group(seconds) if comm is None else _communicator_group(comm, seconds)
+    return _workers(process_group, seconds)
 
 
 def raise_problems(caller: str, problems: Sequence[str | None]) -> None:
@@ -37,17 +37,17 @@ def raise_problems(caller: str, problems: Sequence[str | None]) -> None:
 
 
 @functools.cache
-def _workers(link: Link | None, seconds: float) -> Workers:
+def _workers(process_group: ProcessGroup | None, seconds: float) -> Workers:
     """Kept, because they remember how each exchange is packed."""
-    return Workers(link, seconds)
+    return Workers(process_group, seconds)
 
 
 @functools.cache
-def _job_link(seconds: float) -> Link | None:
+def _job_group(seconds: float) -> ProcessGroup | None:
     return join.join(discover(), seconds)
 
 
-def _communicator_link(comm: Any, seconds: float) -> Link | None:
+def _communicator_group(comm: Any, seconds: float) -> ProcessGroup | None:
     if not hasattr(comm, "Is_inter") or not comm or comm.Is_inter():
         raise ValueError(
             "comm must be None or an mpi4py intracommunicator that this rank belongs to, not "
@@ -60,14 +60,14 @@ def _communicator_link(comm: Any, seconds: float) -> Link | None:
     if comm == MPI.COMM_WORLD:
         return join.join(discover(transport="mpi"), seconds)
     # Several Python objects can stand for one communicator, so MPI itself keeps the link.
-    if comm.Get_attr(_link_key()) is None:
-        link = join.join_communicator(discover(transport="mpi"), seconds, comm)
-        comm.Set_attr(_link_key(), link)
-    return comm.Get_attr(_link_key())
+    if comm.Get_attr(_group_key()) is None:
+        process_group = join.join_communicator(discover(transport="mpi"), seconds, comm)
+        comm.Set_attr(_group_key(), process_group)
+    return comm.Get_attr(_group_key())
 
 
 @functools.cache
-def _link_key() -> int:
+def _group_key() -> int:
     from mpi4py import MPI
 
     return MPI.Comm.Create_keyval()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from strategies.collectives.communicator import Collectives
+from strategies.collectives.communicator import Communicator
 from strategies.partitioning import partition as moves
 from strategies.partitioning.partition import Partition
 from strategies.partitioning.placements import Rows
@@ -94,17 +94,17 @@ class OwnBatches(NamedTuple):
     signature: Signature
 
 
-def compare(collectives: Collectives, element: Any) -> OwnBatches:
+def compare(communicator: Communicator, element: Any) -> OwnBatches:
     """Exchanges the shapes of each replica's batch, and gives an empty replica a copy of one."""
-    workers = collectives.workers
-    batches = [select_replica(index, element) for index in range(len(collectives.devices))]
+    workers = communicator.workers
+    batches = [select_replica(index, element) for index in range(len(communicator.devices))]
     mine = [[_shape(leaf) for leaf in tensors_with_rows(batch)] for batch in batches]
     by_worker = workers.gather_bytes("the shapes of the batch", json.dumps(mine).encode())
     shapes = [replica for worker in by_worker for replica in json.loads(worker)]
     empty = [not any(shape[0] for shape in replica) for replica in shapes]
     if any(empty) and not all(empty):
-        copy = _copy_from(collectives, batches, empty.index(False))
-        own = empty[collectives.first_replica :]
+        copy = _copy_from(communicator, batches, empty.index(False))
+        own = empty[communicator.first_replica :]
         batches = [copy if is_empty else b for b, is_empty in zip(batches, own, strict=False)]
     counts = tuple(tuple(shape[0] for shape in leaf) for leaf in zip(*shapes, strict=True))
     filled = list(itertools.compress(shapes, [not e or all(empty) for e in empty]))
@@ -125,15 +125,15 @@ def _shape(leaf: Any) -> list[int | None]:
     return [int(moves.length(leaf))]
 
 
-def _copy_from(collectives: Collectives, batches: Sequence[Any], replica: int) -> Any:
-    ends = list(itertools.accumulate(collectives.replicas_by_worker))
+def _copy_from(communicator: Communicator, batches: Sequence[Any], replica: int) -> Any:
+    ends = list(itertools.accumulate(communicator.replicas_by_worker))
     worker = next(index for index, end in enumerate(ends) if replica < end)
-    is_own = worker == collectives.workers.index
-    batch = batches[replica - collectives.first_replica if is_own else 0]
+    is_own = worker == communicator.workers.index
+    batch = batches[replica - communicator.first_replica if is_own else 0]
     parts = tf.nest.flatten(batch, expand_composites=True)
     arrays = [part._numpy() for part in parts if part is not None]
     arrays = [np.asarray(array, object if isinstance(array, bytes) else None) for array in arrays]
-    received = iter(collectives.workers.broadcast_arrays("a batch to copy", arrays, worker))
+    received = iter(communicator.workers.broadcast_arrays("a batch to copy", arrays, worker))
     parts = [None if part is None else tf.constant(next(received), part.dtype) for part in parts]
     return _packed_like(batch, parts)
 

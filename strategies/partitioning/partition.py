@@ -42,24 +42,26 @@ def zero_unless(condition: Any, value: tf.Tensor) -> tf.Tensor:
     return value if condition is True else tf.where(condition, value, tf.zeros((), value.dtype))
 
 
-def _linked(
+def _with_gradient(
     replica: ReplicaContext, source: tf.Tensor, value: tf.Tensor, backward: Callable[[Any], Any]
 ) -> tf.Tensor:
     """Returns `value`, whose gradient the active tapes send to `source` through `backward`."""
     if not is_recorded(source):
         return value
     order = replica.backward_order
-    return order.link([source], [value], lambda grad: [backward(tf.convert_to_tensor(grad))])[0]
+    return order.record([source], [value], lambda grad: [backward(tf.convert_to_tensor(grad))])[0]
 
 
 def replaced(replica: ReplicaContext, tensor: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     """Returns `value`, with the gradient of `tensor`."""
-    return _linked(replica, tensor, value, lambda grad: grad)
+    return _with_gradient(replica, tensor, value, lambda grad: grad)
 
 
 def total(replica: ReplicaContext, share: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
     """Returns `known`, the sum of the replicas' `share`, with the gradient of that sum."""
-    return _linked(replica, share, known, lambda grad: varying(replica, grad) * replica.count)
+    return _with_gradient(
+        replica, share, known, lambda grad: varying(replica, grad) * replica.count
+    )
 
 
 def varying(replica: ReplicaContext, whole: tf.Tensor) -> tf.Tensor:
@@ -71,7 +73,7 @@ def varying(replica: ReplicaContext, whole: tf.Tensor) -> tf.Tensor:
     def mean(grad: tf.Tensor) -> tf.Tensor:
         return total(replica, grad, *replica.reduce("SUM", [grad], name)) / replica.count
 
-    return _linked(replica, whole, whole, mean)
+    return _with_gradient(replica, whole, whole, mean)
 
 
 @dataclasses.dataclass(eq=False)
@@ -154,7 +156,7 @@ class Partition:
             own = self.own(varying(self.replica, grad), axis)
             return zero_unless(self.has_rows, own * self.replica.count)
 
-        return _linked(self.replica, local, known, own_rows)
+        return _with_gradient(self.replica, local, known, own_rows)
 
     def gather_any(self, local: Any, axis: int = 0) -> Any:
         """Gathers a dense, ragged or sparse value of any length. Uneven widths are padded."""

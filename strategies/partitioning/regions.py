@@ -10,7 +10,7 @@ from strategies.partitioning import report
 from strategies.partitioning.partition import Partition
 from strategies.partitioning.placements import Partial, Rows
 from strategies.partitioning.view import GlobalView, Origin, Scope, current_view
-from strategies.runtime import tracing
+from strategies.runtime import graphs
 from strategies.runtime.unwrapping import container_of
 from tfdist_values import _tf
 
@@ -125,7 +125,7 @@ def _note_split(view: GlobalView, variables: set[int]) -> None:
 
     note()
     if not view.is_top_level():
-        tracing.remind(note)
+        graphs.on_each_call(note)
 
 
 def leave(view: GlobalView, partition: Partition, value: Any) -> Any:

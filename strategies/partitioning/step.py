@@ -37,11 +37,11 @@ class Step:
         summed: Callable[[], Sequence[Any]] = tuple,
         plan: Plan = Plan.SPLIT,
     ) -> None:
-        self._strategy, self._collectives = strategy, strategy.extended._collectives
+        self._strategy, self._communicator = strategy, strategy.extended._communicator
         self._function, self._name, self._summed, self.plan = function, name, summed, plan
         self._seed: int | None = None
         self._caller = ""
-        self._eager_calls = [0] * len(self._collectives.devices)
+        self._eager_calls = [0] * len(self._communicator.devices)
         self._traces: dict[Signature, Any] = {}
         self._general: Signature | None = None
 
@@ -67,7 +67,7 @@ class Step:
 
         Workers must trace alike, so the shapes that a trace knows are those that all agree on.
         """
-        own = batches.compare(self._collectives, element)
+        own = batches.compare(self._communicator, element)
         general = self._general = (self._general or own.signature).relaxed(own.signature)
         exact = own.signature._replace(groups=general.groups, uneven_widths=general.uneven_widths)
         if eagerly or tf.config.functions_run_eagerly():
@@ -78,7 +78,7 @@ class Step:
         return self._traces[signature](own.batches, own.counts)
 
     def _trace(self, own: OwnBatches, signature: Signature) -> Any:
-        first = self._collectives.first_replica
+        first = self._communicator.first_replica
         specs = [batches.specs(b, signature, r) for r, b in enumerate(own.batches, first)]
         function = tf.function(lambda b, counts: self._run(b, counts, signature), autograph=False)
         return function.get_concrete_function(specs, tf.TensorSpec.from_tensor(own.counts))
@@ -142,7 +142,7 @@ class Step:
         seed = -1 - secrets.randbits(30) if seed is None else abs(seed)
         if self.plan is Plan.ALONE:
             return seed
-        return int(self._collectives.workers.gather_bytes("the step's seed", b"%d" % seed)[0])
+        return int(self._communicator.workers.gather_bytes("the step's seed", b"%d" % seed)[0])
 
     def _seeds(self, replica: int, shapes: Any) -> tuple[int, int]:
         """The global seed, and that of the first operation. A kernel starts anew in each trace."""

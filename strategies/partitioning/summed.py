@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from strategies.partitioning.partition import zero_unless
 from strategies.partitioning.placements import Partial
-from strategies.runtime import tracing
+from strategies.runtime import graphs
 
 if TYPE_CHECKING:
     from strategies.partitioning.view import GlobalView
@@ -32,7 +32,9 @@ class SummedVariables:
         if not view.joins_others:
             return
         if not view.is_top_level():
-            tracing.remind(lambda _: variable._prepare())  # The function may not be traced again.
+            graphs.on_each_call(
+                lambda _: variable._prepare()
+            )  # The function may not be traced again.
             if view.graph is None:
                 return
         if view.lazy:

@@ -188,7 +188,7 @@ def split_custom_gradient(view: GlobalView, op: tf.Operation) -> tf.Operation:
             results = backward(op, *upstream)
         return list(map(to_local, results, rows))
 
-    outputs = view.replica.backward_order.link(inputs, inputs, through_the_view)
+    outputs = view.replica.backward_order.record(inputs, inputs, through_the_view)
     for seen, own, output in zip(op.outputs, rows, outputs, strict=True):
         if own is None:
             view.place(seen, Alias(view.mark(output, max(view.origin(output), Origin.TOTAL))))

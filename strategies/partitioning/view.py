@@ -62,7 +62,7 @@ class GlobalView:
         reduction: What a scalar of local code is over its rows: a "mean" or a "sum".
         piece: The layer or function that is running, for the report.
         splits: Whether layers may be divided here. `whole_batch` turns it off.
-        seed: What all replicas agree on for `tf.random`. Its first is negative if the user set none.
+        seed: What all replicas agree on for `tf.random`. It starts negative if the user set none.
     """
 
     def __init__(self, replica: ReplicaContext, plan: Plan, seed: Sequence[int] | None) -> None:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from strategies.collectives import request as parcels
-from strategies.collectives.request import Parcel
+from strategies.collectives import request as requests
+from strategies.collectives.request import Request
 from strategies.replicas import gradients
-from strategies.replicas.scheduler import Meeting
-from strategies.runtime import tracing
+from strategies.replicas.scheduler import SyncPoint
+from strategies.runtime import graphs
 from tfdist_values import _tf, regroup, select_replica
 
 if TYPE_CHECKING:
@@ -32,10 +32,10 @@ class ReplicaContext(tf.distribute.ReplicaContext):
     """
 
     def __init__(self, run: "Run", index: int) -> None:
-        self._run, self._collectives = run, run.collectives
-        self.index, self.global_index = index, run.collectives.first_replica + index
-        self.device = run.collectives.devices[index]
-        self.count, self.host = run.collectives.num_replicas, run.collectives.workers.host
+        self._run, self._communicator = run, run.communicator
+        self.index, self.global_index = index, run.communicator.first_replica + index
+        self.device = run.communicator.devices[index]
+        self.count, self.host = run.communicator.num_replicas, run.communicator.workers.host
         self.view: GlobalView | None = None
         self.backward_order = gradients.BackwardOrder()
         self.modes: dict[str, Any] = {}
@@ -79,7 +79,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
 
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         """Reduces a nest over all replicas. SUM and MEAN of dense tensors are differentiable."""
-        op = parcels.reduce_op_name(reduce_op)
+        op = requests.reduce_op_name(reduce_op)
         tensors = self._as_tensors(value)
         if self.view is None:
             tensors = self.differentiable_reduce(op, tensors, "all_reduce", options)
@@ -115,11 +115,11 @@ class ReplicaContext(tf.distribute.ReplicaContext):
 
     def gather(self, inputs: list[Any], axis: int, options: Any = None) -> list[Any]:
         """The differentiable exchange behind `all_gather`."""
-        parcel = parcels.gathering(inputs, axis)
+        request = requests.gathering(inputs, axis)
         dense = [i for i, tensor in enumerate(inputs) if gradients.is_differentiable(tensor)]
         for position in dense:
-            parcel.add(tf.identity, (tf.shape(inputs[position])[axis][None], parcels.CONCAT))
-        results = self.exchange(parcel, options)
+            request.add(tf.identity, (tf.shape(inputs[position])[axis][None], requests.CONCAT))
+        results = self.exchange(request, options)
         outputs, lengths = results[: len(inputs)], results[len(inputs) :]
         name = self.gradient_name("all_gather")
 
@@ -134,17 +134,17 @@ class ReplicaContext(tf.distribute.ReplicaContext):
 
     def reduce(self, op: str, values: Sequence[Any], name: str, options: Any = None) -> list[Any]:
         """An all-reduce with no gradient, which messages and the profiler call `name`."""
-        return self.exchange(parcels.reduction(op, values, self.count, name), options)
+        return self.exchange(requests.reduction(op, values, self.count, name), options)
 
     def sum_gradients(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         summed = list(grads)
         # Eagerly the backward pass is over, so buckets would only add meetings.
-        limit = 1 << 62 if tf.executing_eagerly() else self._collectives.bytes_per_pack
+        limit = 1 << 62 if tf.executing_eagerly() else self._communicator.bytes_per_pack
         for bucket in gradients.buckets(grads, variables, limit):
             members = [grads[position] for position in bucket]
-            parcel = parcels.reduction("SUM", members, self.count, "gradient all_reduce")
-            parcel.is_gradient = True
-            for position, total in zip(bucket, self.exchange(parcel), strict=True):
+            request = requests.reduction("SUM", members, self.count, "gradient all_reduce")
+            request.is_gradient = True
+            for position, total in zip(bucket, self.exchange(request), strict=True):
                 summed[position] = total
         return summed
 
@@ -155,36 +155,36 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         Otherwise one worker may wait in that exchange while another writes, and only then start
         on its own writes. A GPU needs no such order, as it works on while the host waits.
         """
-        workers = self._collectives.workers
+        workers = self._communicator.workers
         if tf.executing_eagerly() or workers.size == 1 or self.index or "CPU" not in self.device:
             yield
             return
         graph = tf.compat.v1.get_default_graph()
         start = graph.num_operations()
         yield
-        with tf.control_dependencies(tracing.writes_since(graph, start)):
-            workers.hold_back()
+        with tf.control_dependencies(graphs.writes_since(graph, start)):
+            workers.order_later_exchanges()
 
-    def exchange(self, parcel: Parcel, options: Any = None) -> list[Any]:
-        collectives = self._collectives
+    def exchange(self, request: Request, options: Any = None) -> list[Any]:
+        communicator = self._communicator
         internal = contextlib.nullcontext() if self.view is None else self.view.internal()
         with _tf.record.stop_recording(), internal:
             if not tf.executing_eagerly():
-                return parcel.open(collectives.in_replica(self.index, parcel, options))
+                return request.open(communicator.in_replica(self.index, request, options))
             if not self.is_top_level() and self.count > 1:
                 raise RuntimeError(
-                    f"{parcel.name} was called in tf.init_scope() while a step is traced, where "
+                    f"{request.name} was called in tf.init_scope() while a step is traced, where "
                     "the other replicas cannot join it. Move it out of that scope."
                 )
 
-            def resolve(all_parcels: list[Parcel]) -> Sequence[Any]:
+            def resolve(all_requests: list[Request]) -> Sequence[Any]:
                 with _tf.record.stop_recording():
-                    return collectives.across_replicas(all_parcels, options)
+                    return communicator.across_replicas(all_requests, options)
 
-            combined = self._run.meet(self.index, Meeting(parcel.name, parcel, resolve))
-            if len(collectives.devices) > 1 or "CPU" not in self.device:
+            combined = self._run.meet(self.index, SyncPoint(request.name, request, resolve))
+            if len(communicator.devices) > 1 or "CPU" not in self.device:
                 combined = [t if t.device == self.device else tf.identity(t) for t in combined]
-            return parcel.open(combined)
+            return request.open(combined)
 
     def _merge_call(self, merge_fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not self.is_top_level():
@@ -203,7 +203,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
                 result = merge(merge_fn, merged_args, merged_kwargs)
             return [select_replica(replica, result) for replica in range(len(payloads))]
 
-        return self._run.meet(self.index, Meeting("merge_call", (args, kwargs), resolve))
+        return self._run.meet(self.index, SyncPoint("merge_call", (args, kwargs), resolve))
 
     def is_top_level(self) -> bool:
         return self._run.is_top_level()

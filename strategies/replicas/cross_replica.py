@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from strategies.collectives import request
-from strategies.collectives.communicator import Collectives
+from strategies.collectives.communicator import Communicator
 from strategies.runtime.unwrapping import unwrapped
 from tfdist_values import DistributedVariable, Mirrored, MirroredVariable, PerReplica
 
@@ -24,9 +24,9 @@ _TENSORS = (tf.Tensor, tf.IndexedSlices, tf.RaggedTensor, tf.SparseTensor)
 
 
 class Reductions:
-    def __init__(self, collectives: Collectives) -> None:
-        self._collectives = collectives
-        self._devices, self._replicas = collectives.devices, collectives.num_replicas
+    def __init__(self, communicator: Communicator) -> None:
+        self._communicator = communicator
+        self._devices, self._replicas = communicator.devices, communicator.num_replicas
         self.values_are_equal = False
 
     @contextlib.contextmanager
@@ -41,7 +41,7 @@ class Reductions:
     def reduce(self, op: str, value: Any, axis: Any = None, options: Any = None) -> list[Any]:
         """Reduces a nest in one exchange. Returns the result for each local replica."""
 
-        def pack(leaves: list[Any]) -> request.Parcel:
+        def pack(leaves: list[Any]) -> request.Request:
             if axis is None:
                 replicas = 1 if self.values_are_equal else self._replicas
                 return request.reduction(op, leaves, replicas, "reduce")
@@ -67,7 +67,7 @@ class Reductions:
     def _exchange(
         self,
         value: Any,
-        pack: Callable[[list[Any]], request.Parcel],
+        pack: Callable[[list[Any]], request.Request],
         plain: Callable[[Any], Any],
         options: Any,
         copies_are_plain: bool,
@@ -84,13 +84,13 @@ class Reductions:
             leaves = [_read(v.values[0]) if isinstance(v, copies) else v for v in leaves]
         parts = {i: found for i, leaf in enumerate(leaves) if (found := self._parts(leaf))}
         results = [v if v is None or i in parts else plain(v) for i, v in enumerate(leaves)]
-        parcels = []
+        requests = []
         for replica, device in enumerate(self._devices):
             with tf.device(device):
-                parcels.append(pack([_read(found[replica]) for found in parts.values()]))
+                requests.append(pack([_read(found[replica]) for found in parts.values()]))
         by_replica: dict[int, Any] = {}
-        combined = self._collectives.across_replicas(parcels, options)
-        for packed, tensors, device in zip(parcels, combined, self._devices, strict=True):
+        combined = self._communicator.across_replicas(requests, options)
+        for packed, tensors, device in zip(requests, combined, self._devices, strict=True):
             if id(tensors) not in by_replica:
                 with tf.device(device):
                     opened = dict(zip(parts, packed.open(tensors), strict=True))
@@ -99,7 +99,7 @@ class Reductions:
         return [by_replica[id(tensors)] for tensors in combined]
 
     def _with_tensor_components(self, value: Any) -> Any:
-        """Turns a PerReplica of nests into a nest of PerReplicas."""
+        """Scheduler a PerReplica of nests into a nest of PerReplicas."""
 
         def turned(leaf: Any) -> Any:
             if isinstance(leaf, (PerReplica, Mirrored)) and _is_nest_of_tensors(leaf.values[0]):
@@ -182,15 +182,15 @@ def _is_nest_of_tensors(value: Any) -> bool:
     )
 
 
-def _along_axis(op: str, leaves: list[Any], axis: Any) -> request.Parcel:
-    packed = request.Parcel(f"reduce {op} along axis {axis}")
+def _along_axis(op: str, leaves: list[Any], axis: Any) -> request.Request:
+    packed = request.Request(f"reduce {op} along axis {axis}")
     for leaf in leaves:
         leaf = leaf if isinstance(leaf, tf.RaggedTensor) else tf.convert_to_tensor(leaf)
         _add_along_axis(packed, op, leaf, axis)
     return packed
 
 
-def _add_along_axis(packed: request.Parcel, op: str, leaf: Any, axis: Any) -> None:
+def _add_along_axis(packed: request.Request, op: str, leaf: Any, axis: Any) -> None:
     dtype, working = leaf.dtype, request.working_dtype(op, leaf.dtype)
     total = _ALONG_AXIS[op](tf.cast(leaf, working), axis=axis)
     if op != "MEAN":

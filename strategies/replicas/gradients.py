@@ -28,7 +28,7 @@ class BackwardOrder:
     def __init__(self) -> None:
         self._tokens: dict[Any, list[tf.Tensor]] = {}
 
-    def link(
+    def record(
         self,
         sources: Sequence[tf.Tensor],
         values: Sequence[tf.Tensor],
@@ -49,7 +49,7 @@ class BackwardOrder:
     def through(self, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
         if not any(map(is_recorded, tensors)):
             return tensors
-        return self.link(tensors, tensors, lambda *upstream: upstream)
+        return self.record(tensors, tensors, lambda *upstream: upstream)
 
 
 def attach(

@@ -7,22 +7,22 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies.collectives.communicator import Collectives
+from strategies.collectives.communicator import Communicator
 from strategies.replicas import outer_tape
 from strategies.replicas.context import ReplicaContext
 from strategies.replicas.control_deps import Segment
-from strategies.replicas.scheduler import Meeting, Turns
+from strategies.replicas.scheduler import Scheduler, SyncPoint
 from strategies.replicas.thread_state import ThreadState
-from strategies.runtime import tracing
+from strategies.runtime import graphs
 from tfdist_values import _tf, select_replica
 
 
 class Run:
-    def __init__(self, strategy: tf.distribute.Strategy, collectives: Collectives) -> None:
-        self.strategy, self.collectives = strategy, collectives
+    def __init__(self, strategy: tf.distribute.Strategy, communicator: Communicator) -> None:
+        self.strategy, self.communicator = strategy, communicator
         self.eager = tf.executing_eagerly()
         self._graph = tf.compat.v1.get_default_graph()
-        self._turns: Turns | None = None
+        self._scheduler: Scheduler | None = None
         self._segment: Segment | None = None
         self._variables: dict[tuple, list[Any]] = {}
 
@@ -32,13 +32,13 @@ class Run:
         for tape in tapes:
             outer_tape.join_copies(tape.watched_variables())
         if not self.eager:
-            tracing.remind(_join_copies_of_function)
+            graphs.on_each_call(_join_copies_of_function)
         return results
 
     def _call_all(
         self, function: Callable[..., Any], args: Any, kwargs: Any, tapes: list[tf.GradientTape]
     ) -> list[Any]:
-        count = len(self.collectives.devices)
+        count = len(self.communicator.devices)
 
         def call(replica: int) -> Any:
             context = ReplicaContext(self, replica)
@@ -59,12 +59,14 @@ class Run:
             ):
                 return call(replica)
 
-        self._turns = Turns(count, self.collectives.first_replica, self._note_turn, self._interrupt)
+        self._scheduler = Scheduler(
+            count, self.communicator.first_replica, self._note_turn, self._interrupt
+        )
         if self.eager:
-            return self._turns.run(call_on_thread)
-        tracing.require()
+            return self._scheduler.run(call_on_thread)
+        graphs.require()
         self._segment = Segment(self._graph)
-        results = self._turns.run(call_on_thread)
+        results = self._scheduler.run(call_on_thread)
         self._close_segment()
         return results
 
@@ -75,11 +77,11 @@ class Run:
             return tf.executing_eagerly() and (graph is self._graph or not graph.building_function)
         return graph is self._graph and not tf.executing_eagerly()
 
-    def meet(self, replica: int, meeting: Meeting) -> Any:
-        if self._turns is None:
+    def meet(self, replica: int, meeting: SyncPoint) -> Any:
+        if self._scheduler is None:
             return meeting.resolve([meeting.payload])[0]
         if self.eager:
-            return self._turns.meet(replica, meeting)
+            return self._scheduler.meet(replica, meeting)
 
         def between_segments(payloads: list[Any]) -> Sequence[Any]:
             self._close_segment()
@@ -87,14 +89,16 @@ class Run:
             self._segment = Segment(self._graph)
             return results
 
-        return self._turns.meet(replica, Meeting(meeting.name, meeting.payload, between_segments))
+        return self._scheduler.meet(
+            replica, SyncPoint(meeting.name, meeting.payload, between_segments)
+        )
 
     @contextlib.contextmanager
     def away(self, replica: int) -> Iterator[None]:
-        if self._turns is None or not self.eager or not self.is_top_level():
+        if self._scheduler is None or not self.eager or not self.is_top_level():
             yield
         else:
-            with self._turns.away(replica):
+            with self._scheduler.away(replica):
                 yield
 
     def _note_turn(self, replica: int) -> None:
@@ -103,11 +107,11 @@ class Run:
 
     def _interrupt(self) -> None:
         cause = tf.errors.CancelledError(None, None, "Another replica has failed.")
-        self.collectives.mailroom.interrupt(cause)
+        self.communicator.local.interrupt(cause)
 
     def _close_segment(self) -> None:
         assert self._segment is not None
-        if tracing.has_guard(self.collectives.mailroom):
+        if graphs.has_guard(self.communicator.local):
             self._segment.close()
 
     def _sharing_creator(self) -> Callable[..., Any]:

@@ -7,9 +7,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from strategies.runtime import logs
+
 
 @dataclasses.dataclass
-class Meeting:
+class SyncPoint:
     """A replica's request. The first one's `resolve` is given every replica's `payload`."""
 
     name: str
@@ -20,7 +22,7 @@ class Meeting:
 class _State(enum.Enum):
     READY = enum.auto()
     AWAY = enum.auto()
-    MEETING = enum.auto()
+    WAITING = enum.auto()
     DONE = enum.auto()
 
 
@@ -28,7 +30,7 @@ class _Cancelled(BaseException):
     """Unwinds a replica after another has failed."""
 
 
-class Turns:
+class Scheduler:
     """Only one replica runs Python at any time, so the user's code needs no locks."""
 
     def __init__(
@@ -72,17 +74,17 @@ class Turns:
         """Runs replicas until none can go on. Returns whether any waits at a meeting."""
         with self._lock:
             if self._error is not None:
-                self._states = [_State.READY if s is _State.MEETING else s for s in self._states]
+                self._states = [_State.READY if s is _State.WAITING else s for s in self._states]
             if self._turn is None:
                 self._pass_turn()
             self._idle.wait_for(lambda: self._turn is None and _State.AWAY not in self._states)
-            return _State.MEETING in self._states
+            return _State.WAITING in self._states
 
     def _resolve(self) -> None:
         if self._error is not None:
             return
         names = [
-            value.name if state is _State.MEETING else None
+            value.name if state is _State.WAITING else None
             for state, value in zip(self._states, self._values, strict=True)
         ]
         if len(set(names)) > 1:
@@ -100,9 +102,9 @@ class Turns:
             self._fail(error)
         self._release(replica, _State.DONE)
 
-    def meet(self, replica: int, meeting: Meeting) -> Any:
+    def meet(self, replica: int, meeting: SyncPoint) -> Any:
         self._values[replica] = meeting
-        self._release(replica, _State.MEETING)
+        self._release(replica, _State.WAITING)
         self._await_turn(replica)
         return self._values[replica]
 

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 
-class Wire(Protocol):
+class Transport(Protocol):
     """Moves flat arrays and short notices between the workers.
 
     All workers make the same calls in the same order, one at a time.
@@ -20,7 +20,7 @@ class Wire(Protocol):
     def begin(self, tag: int, on_mismatch: Callable[[], None]) -> None:
         """Starts an exchange. No data may pass between workers that gave unlike tags.
 
-        They block instead, until `interrupt`. A wire that notices calls `on_mismatch` first.
+        They block instead, until `interrupt`. A transport that notices calls `on_mismatch` first.
         """
 
     def sum(self, array: np.ndarray) -> np.ndarray:
@@ -38,7 +38,7 @@ class Wire(Protocol):
     def is_gone(self, worker: int) -> bool:
         """Whether the worker's process is known to have died."""
 
-    def post(self, notice: str) -> None:
+    def post(self, event: str) -> None:
         """Sends a notice to all workers, this one too. All receive notices in one order."""
 
     def receive(self) -> str:

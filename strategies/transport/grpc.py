@@ -22,8 +22,8 @@ _SHARED_FROM_BYTES = 64 << 10
 _BROADCAST_BYTES = 4 << 20
 
 
-class CollectiveWire:
-    """Implements `Wire`. A collective's key comes from the tag, so unlike calls never meet.
+class GrpcTransport:
+    """Implements `Transport`. A collective's key comes from the tag, so unlike calls never meet.
 
     Data go round gRPC if they can: over `direct` connections, and on one host in shared memory.
     """
@@ -151,12 +151,12 @@ class CollectiveWire:
         # The kernel still accepts connections for a process that is only frozen.
         return ports.probe(self._addresses[worker]) is False
 
-    def post(self, notice: str) -> None:
+    def post(self, event: str) -> None:
         """Takes the first free slot. The store keeps only the first value given for a key."""
         while True:
             self._posted = max(self._posted, self._received) + 1
             try:
-                _tf.context.context().set_config_key_value(f"tfdist/{self._posted}", notice)
+                _tf.context.context().set_config_key_value(f"tfdist/{self._posted}", event)
             except tf.errors.AlreadyExistsError:
                 continue
             except tf.errors.OpError as error:
@@ -165,11 +165,11 @@ class CollectiveWire:
 
     def receive(self) -> str:
         try:
-            notice = _tf.context.context().get_config_key_value(f"tfdist/{self._received + 1}")
+            event = _tf.context.context().get_config_key_value(f"tfdist/{self._received + 1}")
         except tf.errors.OpError as error:
             raise EOFError from error
         self._received += 1
-        return str(notice)
+        return str(event)
 
     def must_outlast_peers(self) -> bool:
         return False

@@ -11,19 +11,19 @@ from strategies.cluster.membership import Membership
 from strategies.health import startup
 from strategies.runtime import logs
 from strategies.transport import grpc_start, mpi_start, tcp_start
-from strategies.transport.grpc import CollectiveWire
-from strategies.transport.process_group import Link
+from strategies.transport.grpc import GrpcTransport
+from strategies.transport.process_group import ProcessGroup
 
-_links: dict[str, Link | None] = {}
+_groups: dict[str, ProcessGroup | None] = {}
 _server: tuple[str, ...] | None = None
 
 
-def join(membership: Membership, seconds: float) -> Link | None:
+def join(membership: Membership, seconds: float) -> ProcessGroup | None:
     """Returns the link to the other workers, or None for a lone worker."""
-    link = _join(membership, seconds)
-    if link is None and membership.sign_of_peers:
+    process_group = _join(membership, seconds)
+    if process_group is None and membership.sign_of_peers:
         _warn_alone(membership.sign_of_peers)
-    return link
+    return process_group
 
 
 @functools.cache
@@ -36,7 +36,7 @@ def _warn_alone(variable: str) -> None:
     )
 
 
-def _join(membership: Membership, seconds: float) -> Link | None:
+def _join(membership: Membership, seconds: float) -> ProcessGroup | None:
     if not membership.size_is_known and not mpi_start.can_reach_launcher():
         return None
     if membership.transport == "mpi":
@@ -47,21 +47,21 @@ def _join(membership: Membership, seconds: float) -> Link | None:
     direct = tcp_start.is_wanted()
     startup.note_joining(membership.index)
     addresses = start_server(membership, seconds)
-    if "collective" not in _links:
-        _links["collective"] = Link(CollectiveWire(addresses, membership.index, direct))
-    return _links["collective"]
+    if "collective" not in _groups:
+        _groups["collective"] = ProcessGroup(GrpcTransport(addresses, membership.index, direct))
+    return _groups["collective"]
 
 
 def has_peers() -> bool:
     """Whether this process has joined other workers."""
-    return any(_links.values())
+    return any(_groups.values())
 
 
-def join_communicator(membership: Membership, seconds: float, comm: Any) -> Link | None:
+def join_communicator(membership: Membership, seconds: float, comm: Any) -> ProcessGroup | None:
     """Returns a new link to the other ranks of `comm`, or of the job if that is None."""
     startup.note_joining(membership.index)
-    wire = mpi_start.connect(membership, seconds, comm)
-    return Link(wire) if wire.size > 1 else None
+    transport = mpi_start.connect(membership, seconds, comm)
+    return ProcessGroup(transport) if transport.size > 1 else None
 
 
 def start_server(membership: Membership, seconds: float) -> tuple[str, ...]:
@@ -81,19 +81,19 @@ def start_server(membership: Membership, seconds: float) -> tuple[str, ...]:
     return _server
 
 
-def _over_mpi(membership: Membership, seconds: float) -> Link | None:
-    if "mpi" not in _links:
-        _links["mpi"] = join_communicator(membership, seconds, None)
-    return _links["mpi"]
+def _over_mpi(membership: Membership, seconds: float) -> ProcessGroup | None:
+    if "mpi" not in _groups:
+        _groups["mpi"] = join_communicator(membership, seconds, None)
+    return _groups["mpi"]
 
 
 def _addresses_over_mpi(membership: Membership, seconds: float) -> tuple[tuple[str, ...], int]:
-    link = _over_mpi(membership, seconds)
-    assert link is not None
+    process_group = _over_mpi(membership, seconds)
+    assert process_group is not None
     mine = f"{socket.gethostname()}:{ports.free_port()}".encode().ljust(320)
-    with link.exchange("start-up", seconds) as wire:
-        rows = wire.gather(np.frombuffer(mine, np.uint8))
+    with process_group.exchange("start-up", seconds) as transport:
+        rows = transport.gather(np.frombuffer(mine, np.uint8))
     pairs = [row.tobytes().decode().strip().rsplit(":", 1) for row in rows]
     one_host = len({host for host, _ in pairs}) == 1
     addresses = tuple(f"{'127.0.0.1' if one_host else host}:{port}" for host, port in pairs)
-    return addresses, link.wire.index
+    return addresses, process_group.transport.index

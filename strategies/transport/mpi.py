@@ -16,20 +16,20 @@ _BROADCAST_BYTES = 1 << 26
 _SUBMITTED, _PUBLISHED = 1, 2
 
 
-class MpiWire:
-    """Implements `Wire` on two communicators of its own: one for data, one for notices."""
+class MpiTransport:
+    """Implements `Transport` on two communicators of its own: one for data, one for notices."""
 
     name = "mpi"
     call_cost = 1 << 20
 
     def __init__(self, data: Any, notices: Any, on_close: Callable[[bool], None]) -> None:
-        self._comm, self._notices, self._on_close = data, notices, on_close
+        self._comm, self._seen_events, self._on_close = data, notices, on_close
         self.index, self.size = data.rank, data.size
         self._error: Exception | None = None
         self._tags, self._extremes = np.empty(2, np.int64), np.empty(2, np.int64)
-        self._notice_lock = threading.Lock()
+        self._event_lock = threading.Lock()
         self._sends: list[Any] = []
-        self._last_notice = 0.0
+        self._last_event = 0.0
         self._posted = threading.Event()
         self._closed = False
 
@@ -87,41 +87,41 @@ class MpiWire:
     def is_gone(self, worker: int) -> bool:
         return False  # mpiexec ends the whole job when a rank dies.
 
-    def post(self, notice: str) -> None:
-        with self._notice_lock:
-            self._send(notice.encode(), 0, _SUBMITTED)
+    def post(self, event: str) -> None:
+        with self._event_lock:
+            self._send(event.encode(), 0, _SUBMITTED)
         self._posted.set()
 
     def receive(self) -> str:
         """Rank 0 also passes on what the ranks submit, which puts all notices in one order."""
         while True:
-            with self._notice_lock:
+            with self._event_lock:
                 while self.index == 0 and (submitted := self._poll(_SUBMITTED)) is not None:
                     for rank in range(self.size):
                         self._send(submitted, rank, _PUBLISHED)
-                notice = self._poll(_PUBLISHED)
+                event = self._poll(_PUBLISHED)
                 self._sends = [request for request in self._sends if not request.Test()]
-            if notice is not None:
-                self._last_notice = time.monotonic()
-                return notice.decode()
-            # Notices come in bursts; between them, stay out of the training threads' way.
-            if self._posted.wait(0.002 if time.monotonic() - self._last_notice < 0.2 else 0.1):
+            if event is not None:
+                self._last_event = time.monotonic()
+                return event.decode()
+            # Events come in bursts; between them, stay out of the training threads' way.
+            if self._posted.wait(0.002 if time.monotonic() - self._last_event < 0.2 else 0.1):
                 self._posted.clear()
-                self._last_notice = time.monotonic()
+                self._last_event = time.monotonic()
 
     def _send(self, data: bytes, rank: int, tag: int) -> None:
         if self._closed or MPI.Is_finalized():
             raise EOFError
-        self._sends.append(self._notices.Isend([data, MPI.BYTE], rank, tag))
+        self._sends.append(self._seen_events.Isend([data, MPI.BYTE], rank, tag))
 
     def _poll(self, tag: int) -> bytes | None:
         if self._closed or MPI.Is_finalized():
             raise EOFError
         status = MPI.Status()
         # The first probe may only make the progress that lets the second one match.
-        message = self._notices.Improbe(MPI.ANY_SOURCE, tag, status) or self._notices.Improbe(
+        message = self._seen_events.Improbe(
             MPI.ANY_SOURCE, tag, status
-        )
+        ) or self._seen_events.Improbe(MPI.ANY_SOURCE, tag, status)
         if not message:
             return None
         data = bytearray(status.Get_count())
@@ -132,7 +132,7 @@ class MpiWire:
         return True  # MPI_Finalize would wait for them anyway, and deaf to their failures.
 
     def close(self, orderly: bool) -> None:
-        with self._notice_lock:
+        with self._event_lock:
             self._closed = True
         self._on_close(orderly)
 

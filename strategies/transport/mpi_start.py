@@ -16,18 +16,18 @@ from strategies.cluster.membership import Membership
 from strategies.cluster.ports import ctrl_c_kills
 from strategies.health import startup, timeout
 from strategies.runtime import logs
-from strategies.transport.base import Wire
+from strategies.transport.base import Transport
 
 _OPERATION = "start-up"
 _orderly = True
 _exit_arranged = False
 
 
-def connect(membership: Membership, seconds: float, comm: Any = None) -> Wire:
-    """Returns a wire over `comm`, or over all ranks."""
+def connect(membership: Membership, seconds: float, comm: Any = None) -> Transport:
+    """Returns a transport over `comm`, or over all ranks."""
     require_mpi4py()
     mpi = _initialize(membership, seconds)
-    from strategies.transport.mpi import MpiWire
+    from strategies.transport.mpi import MpiTransport
 
     if comm is None:
         comm = mpi.COMM_WORLD
@@ -37,7 +37,7 @@ def connect(membership: Membership, seconds: float, comm: Any = None) -> Wire:
                 f"{comm.size}, so each would train alone. Use the mpiexec that belongs to "
                 f"mpi4py's library ({' '.join(mpi.Get_library_version().split()[:3])})."
             )
-    return MpiWire(_duplicate(comm, seconds), _duplicate(comm, seconds), _note_exit)
+    return MpiTransport(_duplicate(comm, seconds), _duplicate(comm, seconds), _note_exit)
 
 
 def can_reach_launcher() -> bool:

@@ -6,17 +6,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies.collectives.communicator import Collectives
+from strategies.collectives.communicator import Communicator
 from strategies.variables.group import VariableGroup
 from strategies.variables.initial_values import initial_values_of
 from tfdist_values import MirroredVariable, SyncOnReadVariable, _tf
 
 
 class VariableFactory:
-    def __init__(self, collectives: Collectives) -> None:
-        self._devices = collectives.devices
-        self.group = VariableGroup(collectives)
-        self._initial_values = initial_values_of(collectives.workers)
+    def __init__(self, communicator: Communicator) -> None:
+        self._devices = communicator.devices
+        self.group = VariableGroup(communicator)
+        self._initial_values = initial_values_of(communicator.workers)
 
     def create(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
         if _tf.save_context.in_save_context():
@@ -62,7 +62,7 @@ class VariableFactory:
     def scope(self) -> Iterator[None]:
         yield
         if self._initial_values is not None and tf.executing_eagerly():
-            self._initial_values.settle()
+            self._initial_values.flush()
 
 
 def _evaluated(initial_value: Any, dtype: Any, name: str | None) -> tf.Tensor | None:

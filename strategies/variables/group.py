@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from strategies.collectives import request
-from strategies.collectives.communicator import Collectives
+from strategies.collectives.communicator import Communicator
 from strategies.replicas.context import current_replica
 from strategies.runtime.logs import logger
 
@@ -17,9 +17,12 @@ _OPS = {"SUM": "SUM", "MEAN": "MEAN", "ONLY_FIRST_REPLICA": "FIRST"}
 class VariableGroup:
     """Implements the values layer's `ReplicaGroup`."""
 
-    def __init__(self, collectives: Collectives) -> None:
-        self._collectives = collectives
-        self.num_replicas, self.first_replica = collectives.num_replicas, collectives.first_replica
+    def __init__(self, communicator: Communicator) -> None:
+        self._communicator = communicator
+        self.num_replicas, self.first_replica = (
+            communicator.num_replicas,
+            communicator.first_replica,
+        )
 
     def __deepcopy__(self, memo: dict) -> "VariableGroup":
         return self
@@ -57,10 +60,10 @@ class VariableGroup:
             return []
         aggregations = [variable.aggregation for variable in variables]
         if (context := current_replica()) is not None:
-            return context.exchange(self._parcel(aggregations, [v.value() for v in variables]))
+            return context.exchange(self._request(aggregations, [v.value() for v in variables]))
         parts = [_components(variable) for variable in variables]
         totals = self._combine(aggregations, list(zip(*parts, strict=True)))
-        if tf.executing_eagerly() and self._collectives.workers.size > 1:
+        if tf.executing_eagerly() and self._communicator.workers.size > 1:
             for variable, part, total in zip(variables, parts, totals, strict=True):
                 vars(variable)["_last_total"] = (part, total)
         return totals
@@ -70,19 +73,23 @@ class VariableGroup:
 
     def read_all_for_saving(self, variables: Sequence[Any]) -> list[tf.Tensor]:
         """A worker may be saving alone, and must not then wait in a collective."""
-        link = self._collectives.workers.link
-        if link is None or not tf.executing_eagerly() or link.shared_work.has_company("saving"):
+        process_group = self._communicator.workers.process_group
+        if (
+            process_group is None
+            or not tf.executing_eagerly()
+            or process_group.election.all_request("saving")
+        ):
             return self.read_totals(variables)
         return [_best_known_total(variable) for variable in variables]
 
     def _combine(
         self, aggregations: Sequence[Any], by_replica: Sequence[Sequence[tf.Tensor]]
     ) -> list[tf.Tensor]:
-        parcels = [self._parcel(aggregations, values) for values in by_replica]
-        return parcels[0].open(self._collectives.across_replicas(parcels)[0])
+        requests = [self._request(aggregations, values) for values in by_replica]
+        return requests[0].open(self._communicator.across_replicas(requests)[0])
 
-    def _parcel(self, aggregations: Sequence[Any], values: Sequence[tf.Tensor]) -> request.Parcel:
-        result = request.Parcel("the read of sync-on-read variables")
+    def _request(self, aggregations: Sequence[Any], values: Sequence[tf.Tensor]) -> request.Request:
+        result = request.Request("the read of sync-on-read variables")
         for aggregation, value in zip(aggregations, values, strict=True):
             # Keras gives a metric's flag the aggregation SUM too. It is set if any part is.
             is_flag = aggregation.name == "SUM" and value.dtype.is_bool

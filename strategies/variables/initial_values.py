@@ -17,9 +17,9 @@ import tensorflow as tf
 from strategies.collectives import encoding
 from strategies.collectives.host import Workers
 from strategies.health.messages import VARIABLE_CREATION
-from strategies.runtime import tracing
+from strategies.runtime import graphs
 from strategies.transport import buffers
-from strategies.transport.process_group import Link
+from strategies.transport.process_group import ProcessGroup
 
 _BATCH_BYTES = 4 << 20
 
@@ -41,22 +41,22 @@ class _Entry:
 class InitialValues:
     """One for each link, whatever the number of strategies."""
 
-    def __init__(self, workers: Workers, link: Link) -> None:
-        self._workers, self._link = workers, link
+    def __init__(self, workers: Workers, process_group: ProcessGroup) -> None:
+        self._workers, self._process_group = workers, process_group
         self._pending: collections.deque[tuple[_Entry, Any, tf.Tensor]] = collections.deque()
         self._received: collections.deque[tuple[_Entry, np.ndarray]] = collections.deque()
         self._busy = False
-        link.before_exchange = self._before_exchange
-        tracing.before_execution.add(self)
+        process_group.before_exchange = self._before_exchange
+        graphs.before_execution.add(self)
 
     def add(self, variable: Any, value: tf.Tensor) -> None:
         entry = _Entry(variable.name.removesuffix(":0"), value.dtype.name, value.shape.as_list())
         self._pending.append((entry, variable, value))
         if self._workers.index != 0:
-            variable._before_eager_use = self.settle
+            variable._before_eager_use = self.flush
             self._apply_received()
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         if self._busy or not self._pending:
             return
         self._busy = True
@@ -70,7 +70,7 @@ class InitialValues:
             buffers.release()
 
     def _before_exchange(self) -> None:
-        self.settle()
+        self.flush()
         if self._received and not self._busy:
             raise self._unlike(self._workers.index, self._received[0][0], None)
 
@@ -81,8 +81,8 @@ class InitialValues:
         for entry, array in zip(entries, arrays, strict=False):
             entry.zeros = not array.dtype.hasobject and not array.ravel().view(np.uint8).any()
         listing = json.dumps([dataclasses.astuple(entry) for entry in entries]).encode()
-        with self._workers.exchange(VARIABLE_CREATION, f", from {entries[0]} on") as wire:
-            rows = encoding.gather_bytes(wire, np.frombuffer(listing, np.uint8))
+        with self._workers.exchange(VARIABLE_CREATION, f", from {entries[0]} on") as transport:
+            rows = encoding.gather_bytes(transport, np.frombuffer(listing, np.uint8))
             listings = [[_Entry(*fields) for fields in json.loads(row.tobytes())] for row in rows]
             for worker, theirs in enumerate(listings):
                 for chiefs, other in zip(listings[0], theirs, strict=False):
@@ -91,7 +91,7 @@ class InitialValues:
             values: dict[int, np.ndarray] = {}
             for batch in _batches(listings[0]):
                 data = encoding.encode([arrays[i] for i in batch]) if is_chief else None
-                data = encoding.broadcast_bytes(wire, data, 0)
+                data = encoding.broadcast_bytes(transport, data, 0)
                 dtypes = [_numpy_dtype(listings[0][i]) for i in batch]
                 if not is_chief:
                     values.update(zip(batch, encoding.decode(data, dtypes), strict=True))
@@ -117,7 +117,7 @@ class InitialValues:
     def _unlike(self, worker: int, chiefs: _Entry, other: _Entry | None) -> Exception:
         self._pending.clear()
         self._received.clear()
-        return self._link.monitor.fail(
+        return self._process_group.monitor.fail(
             "mismatch",
             None,
             "The workers build unlike models. The first variable that differs is\n"
@@ -126,13 +126,13 @@ class InitialValues:
         )
 
 
-_by_link: "weakref.WeakKeyDictionary[Link, InitialValues]" = weakref.WeakKeyDictionary()
+_by_group: "weakref.WeakKeyDictionary[ProcessGroup, InitialValues]" = weakref.WeakKeyDictionary()
 
 
 def initial_values_of(workers: Workers) -> InitialValues | None:
-    if workers.link is not None and workers.link not in _by_link:
-        _by_link[workers.link] = InitialValues(workers, workers.link)
-    return None if workers.link is None else _by_link[workers.link]
+    if workers.process_group is not None and workers.process_group not in _by_group:
+        _by_group[workers.process_group] = InitialValues(workers, workers.process_group)
+    return None if workers.process_group is None else _by_group[workers.process_group]
 
 
 def _numpy_dtype(entry: _Entry) -> np.dtype:

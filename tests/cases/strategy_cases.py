@@ -364,7 +364,7 @@ def case_compressed_gradients(strategy):
 def case_exchanges_are_few(strategy):
     if strategy.num_workers == 1:
         return
-    monitor = strategy._workers.link.monitor
+    monitor = strategy._workers.process_group.monitor
 
     def exchanges(work):
         before = monitor.exchanges

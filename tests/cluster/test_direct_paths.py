@@ -126,7 +126,7 @@ class ExchangeTest(parameterized.TestCase):
         self.assertEqual(on_workers(3, work), [None] * 3)
 
 
-class DiallingTest(parameterized.TestCase):
+class TcpStartTest(parameterized.TestCase):
     def assert_all_decline(self, **options):
         before = open_sockets()
         self.assertEqual(on_workers(3, lambda _, sockets: sockets, 10, **options), [None] * 3)

@@ -10,7 +10,7 @@ import tensorflow as tf
 import jobs
 import strategies
 from strategies.cluster.discovery import discover
-from strategies.collectives.communicator import Collectives
+from strategies.collectives.communicator import Communicator
 from strategies.collectives.cross_device_ops import Algorithm
 from strategies.extended import Extended
 from strategies.transport import join
@@ -23,8 +23,8 @@ def rewired(strategy, devices, hint, num_packs=1, bytes_per_pack=0):
     """Gives a strategy an algorithm, or devices, that it would not choose on this machine."""
     members = strategy.all_gather_object(list(devices))
     algorithm = Algorithm(hint, num_packs)
-    collectives = Collectives(devices, members, strategy._workers, algorithm, bytes_per_pack)
-    tf.distribute.Strategy.__init__(strategy, Extended(strategy, collectives, None))
+    communicator = Communicator(devices, members, strategy._workers, algorithm, bytes_per_pack)
+    tf.distribute.Strategy.__init__(strategy, Extended(strategy, communicator, None))
     return strategy
 
 
@@ -136,7 +136,7 @@ def main(folder, count):
         for mode in MODES:
             check(strategy, mode)
     report = {"strategy": repr(strategy), "keras": jobs.run_case(KERAS_CASE, strategy, folder)}
-    report["launched"] = bool(strategy.extended._collectives._ring._functions)
+    report["launched"] = bool(strategy.extended._communicator._ring._functions)
     try:
         on_each(strategy, "traced", unlike_shapes)
     except (ValueError, tf.errors.OpError) as error:

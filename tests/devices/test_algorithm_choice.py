@@ -5,7 +5,7 @@ from absl.testing import parameterized
 
 import strategies
 from strategies.cluster import gpus
-from strategies.collectives.communicator import Collectives
+from strategies.collectives.communicator import Communicator
 from strategies.collectives.cross_device_ops import Algorithm, choose_algorithm
 from strategies.collectives.host import Workers
 from strategies.runtime.logs import logger
@@ -69,12 +69,12 @@ class AlgorithmChoiceTest(parameterized.TestCase):
         )
         with self.assertLogs(logger, "WARNING"):
             strategy = strategies.MultiWorkerMirroredStrategy(None, options, devices=CPUS)
-        self.assertEqual(strategy.extended._collectives.bytes_per_pack, 64)
+        self.assertEqual(strategy.extended._communicator.bytes_per_pack, 64)
 
     def test_cpus_and_gpus_never_share_a_ring(self):
         devices = ["/device:CPU:0", "/device:GPU:0"]
         self.assertIsNone(
-            Collectives(devices, [devices], Workers(None, 9), Algorithm("ring"))._ring
+            Communicator(devices, [devices], Workers(None, 9), Algorithm("ring"))._ring
         )
 
     @parameterized.parameters(

@@ -22,7 +22,7 @@ def ring(count=3, num_packs=1):
 
 
 def has_launched(strategy):
-    return bool(strategy.extended._collectives._ring._functions)
+    return bool(strategy.extended._communicator._ring._functions)
 
 
 class RingOnCpusTest(parameterized.TestCase):

@@ -16,7 +16,7 @@ import strategies
 
 
 def check_everything(strategy, hint, folder):
-    assert strategy.extended._collectives.algorithm.hint == hint
+    assert strategy.extended._communicator.algorithm.hint == hint
     assert strategy.num_replicas_in_sync > 1
     for mode in MODES:
         for check in CHECKS.values():

@@ -110,7 +110,7 @@ def one_fails(fault, culprit, traced=True, seconds=None, cpus=1, warn_after=60):
             with must_raise():
                 step()
     elif fault == "hangs up":
-        strategy._workers.link.wire._direct._outgoing[1].shutdown(socket.SHUT_RDWR)
+        strategy._workers.process_group.transport._direct._outgoing[1].shutdown(socket.SHUT_RDWR)
     elif fault == "leaves":
         return
     time.sleep(600)

@@ -185,7 +185,7 @@ class SignalTest(LauncherTestCase):
         self.assertFalse(os.path.exists((self.folder / "folder").read_text()))
 
 
-class VerdictTest(parameterized.TestCase):
+class RootCauseTest(parameterized.TestCase):
     """Orders of events that real processes produce only now and then."""
 
     @parameterized.named_parameters(

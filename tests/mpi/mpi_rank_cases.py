@@ -27,7 +27,7 @@ def maybe_traced(function, traced):
 
 
 def exchanges():
-    return ranks_of(None, "test").link.monitor.exchanges
+    return ranks_of(None, "test").process_group.monitor.exchanges
 
 
 def small_model(seed):

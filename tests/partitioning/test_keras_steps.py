@@ -18,7 +18,7 @@ from cases import view_cases
 from cases.batch_cases import compiled, mlp, regression
 from cases.keras_cases import WIDTH, flat, normalized_mlp, train
 from partitioning.view_harness import warnings
-from strategies.collectives.communicator import Collectives
+from strategies.collectives.communicator import Communicator
 from strategies.partitioning import wrappers
 
 WORDS, ROWS, STEPS = 300, 48, 16
@@ -59,19 +59,19 @@ def by_rank(truth, guess):
 class ExchangeTest(parameterized.TestCase):
     def exchanged(self, model):
         """Trains on a full and a short batch. Returns the first's exchanges, and all bytes sent."""
-        sent, names, combine = [], [], Collectives._combine
+        sent, names, combine = [], [], Communicator._combine
 
-        def counting(self, parcel, rules, options, parts):
+        def counting(self, request, rules, options, parts):
             tensors = [tensor for part in parts for tensor in part]
             size = tf.add_n([tf.size(tensor) * tensor.dtype.size for tensor in tensors])
-            tf.numpy_function(lambda n: sent.append(n) or names.append(parcel.name), [size], [])
-            return combine(self, parcel, rules, options, parts)
+            tf.numpy_function(lambda n: sent.append(n) or names.append(request.name), [size], [])
+            return combine(self, request, rules, options, parts)
 
         def in_replica_only(self, *args):
             return (combine if tf.executing_eagerly() else counting)(self, *args)
 
         ids = view_cases.tokens(ROWS + 7, STEPS)
-        with mock.patch.object(Collectives, "_combine", in_replica_only):
+        with mock.patch.object(Communicator, "_combine", in_replica_only):
             model.train_on_batch(ids[:ROWS], ids[:ROWS])
             first = list(names)
             model.train_on_batch(ids[ROWS:], ids[ROWS:])

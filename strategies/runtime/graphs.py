@@ -1,0 +1,90 @@
+"""Helpers for the graph that is being traced, and marks on it that `patches.py` acts on."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from tfdist_values import _tf
+
+GUARDS = "_tfdist_guards"
+ON_CALL = "_tfdist_on_call"
+
+
+class Guard(Protocol):
+    def guarding(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds each execution of a function that this object has put operations in."""
+
+
+# Called before any function executes, with or without collectives.
+before_execution: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def _enclosing_graphs() -> Iterator[Any]:
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None and graph.building_function:
+        yield graph
+        graph = getattr(graph, "outer_graph", None)
+
+
+def _mark(attribute: str, members: Iterable[Any]) -> None:
+    for graph in _enclosing_graphs():
+        setattr(graph, attribute, getattr(graph, attribute, {}) | dict.fromkeys(members))
+
+
+def require(guards: Collection[Guard] = ()) -> None:
+    """Marks the functions being traced: they run under `guards`, and never under XLA.
+
+    The rest of each is traced as an ordinary function, whose control flow may span devices.
+    """
+    _mark(GUARDS, guards)
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None:
+        if _tf.control_flow_util.GetContainingXLAContext(graph._get_control_flow_context()):
+            graph._set_control_flow_context(None)
+        if hasattr(graph, "_forward_graph") and not isinstance(graph.capture, functools.partial):
+            graph.capture = functools.partial(_capture_by_way_of, graph.outer_graph, graph.capture)
+        graph = getattr(graph, "outer_graph", None)
+
+
+def _capture_by_way_of(outer: Any, capture: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """The gradient of a loop or branch can only take resources from the graph just outside it."""
+    if isinstance(tensor, _tf.ops.EagerTensor) and tensor.dtype == tf.resource:
+        tensor = outer.capture(tensor)
+    return capture(tensor, *args, **kwargs)
+
+
+def on_each_call(callback: Callable[[Any], None]) -> None:
+    """Calls `callback` with any function that is now being traced, whenever that is called."""
+    _mark(ON_CALL, [callback])
+
+
+def function_graph() -> Any:
+    """The graph of the function being traced, outside its branches and loops."""
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph
+
+
+def in_control_flow() -> bool:
+    return not tf.executing_eagerly() and function_graph() is not tf.compat.v1.get_default_graph()
+
+
+def writes_since(graph: Any, count: int) -> list[tf.Operation]:
+    """The operations after the first `count` that may write a variable."""
+    since = graph.get_operations()[count:]
+    return [op for op in since if op._is_stateful and op.type != "ReadVariableOp"]
+
+
+def has_guard(guard: Guard) -> bool:
+    return guard in getattr(tf.compat.v1.get_default_graph(), GUARDS, ())
+
+
+def plain_variable(value: Any, device: str, name: str) -> tf.Variable:
+    """Returns a variable for the library's own use, unseen by any scope or function."""
+    with tf.init_scope(), tf.device(device):
+        return _tf.resource_variable_ops.ResourceVariable(value, trainable=False, name=name)
