@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
-from strategies.checkpoint.election import Election
+from strategies.transport.election import Election
 from strategies.health import watchdog
 from strategies.health.event_log import Event, EventLog
 from strategies.health.messages import VARIABLE_CREATION, describe
