@@ -1,12 +1,11 @@
 """Training on several processes, each with one device or more."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from strategies.base import SynchronousStrategy
-from strategies.checkpoint import atomic_writes
+from strategies.checkpoint import saver
 from strategies.cluster.devices import is_gpu
 from strategies.cluster.discovery import discover
 from strategies.cluster.membership import Membership
@@ -14,6 +13,7 @@ from strategies.collectives.compression import find_compression
 from strategies.collectives.host import Workers
 from strategies.health.timeout import resolve_timeout
 from strategies.runtime import versions
+from strategies.runtime.unwrapping import unwrapped
 from strategies.transport import join
 
 
@@ -21,6 +21,9 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
     """Keeps a copy of every variable on each device of each worker.
 
     Every worker runs the same program. With no cluster, this process is the only worker.
+
+    On the collective transport, data on the host goes over this library's own TCP connections and
+    shared memory where it can, and else over TensorFlow's collectives. The repr says which.
 
     Args:
         cluster_resolver: Who the workers are. By default TF_CONFIG, an MPI launcher, Slurm or
@@ -36,10 +39,10 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
 
     def __init__(
         self,
-        cluster_resolver: Any = None,
-        communication_options: Any = None,
+        cluster_resolver: tf.distribute.cluster_resolver.ClusterResolver | None = None,
+        communication_options: tf.distribute.experimental.CommunicationOptions | None = None,
         *,
-        devices: Sequence[Any] | None = None,
+        devices: Sequence[str | tf.config.LogicalDevice] | None = None,
         transport: str | None = None,
         timeout: float | None = None,
         compression: str | None = None,
@@ -55,24 +58,32 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
             chosen = tf.config.get_visible_devices("GPU") if devices is None else devices
             on_gpus = isinstance(chosen, Iterable) and set(map(is_gpu, chosen)) == {True}
             if all(workers.gather_bytes("start-up", b"GPU" if on_gpus else b"")):
-                join.start_server(membership, seconds)  # NCCL's ranks meet through it.
+                join.start_server(membership, seconds)  # NCCL's ranks connect through it.
         if workers.size > 1:
-            atomic_writes.share_checkpoints(workers)
+            saver.install(_workers_of)
         resolver = cluster_resolver or _resolver(membership, workers)
         super().__init__(workers, devices, None, communication_options, resolver, sync_batch_norm)
 
     def __repr__(self) -> str:
-        transport = (
-            self._workers.process_group.transport.name if self._workers.process_group else "local"
-        )
+        transport = "local"
+        if group := self._workers.process_group:
+            transport = f"{group.transport.name} (host data goes over {group.transport.route()})"
         return (
             f"<MultiWorkerMirroredStrategy: worker {self.worker_index} of {self.num_workers}, "
             f"{self.num_replicas_in_sync} replicas, transport {transport}>"
         )
 
 
-def _resolver(membership: Membership, workers: Workers) -> Any:
-    """Programs written for tf.distribute ask this who they are."""
+def _workers_of(saved: object) -> Workers | None:
+    """Returns the workers that have a copy of `saved`, if it is a variable of this strategy."""
+    strategy = getattr(unwrapped(saved), "_distribute_strategy", None)
+    return strategy._workers if isinstance(strategy, MultiWorkerMirroredStrategy) else None
+
+
+def _resolver(
+    membership: Membership, workers: Workers
+) -> tf.distribute.cluster_resolver.ClusterResolver:
+    """Returns the resolver that programs written for tf.distribute ask who they are."""
     task_type, task_id = membership.task_type, membership.task_id
     jobs = {job: list(addresses) for job, addresses in membership.jobs.items()}
     if task_type is None and workers.size > 1:

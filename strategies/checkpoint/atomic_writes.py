@@ -1,18 +1,13 @@
 """Writes a file that any number of workers may name: once, and whole or not at all."""
 
 import contextlib
-import functools
 import os
 import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
-
-import tensorflow as tf
 
 from strategies.collectives.host import Workers
-from tfdist_values import _tf
 
 _state = threading.local()
 
@@ -68,7 +63,7 @@ def staging(path: str) -> Iterator[tuple[str, Callable[[], None]]]:
         return
     stage = tempfile.mkdtemp(prefix=".tfdist-", dir=folder)
     try:
-        # Writers choose a format by the name that the user gave, which a link may not share.
+        # Writers choose a format by the name that the user gave, not by a symlink's target.
         given = os.path.basename(os.path.normpath(path))
         yield os.path.join(stage, given), lambda: _move_entries(stage, folder, {given: name})
     finally:
@@ -83,30 +78,3 @@ def _move_entries(source: str, target: str, renames: dict[str, str]) -> None:
             _move_entries(old, new, {})
         else:
             os.replace(old, new)
-
-
-_checkpoint_workers: list[Workers] = []
-
-
-def share_checkpoints(workers: Workers) -> None:
-    """Lets all workers give `tf.train.Checkpoint` and `tf.saved_model.save` one path."""
-    if not _checkpoint_workers:
-        saver = _tf.functional_saver.MultiDeviceSaver
-        saver.save = _staged_save(saver.save)
-    _checkpoint_workers[:] = [workers]
-
-
-def _staged_save(save: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(save)
-    def staged(saver: Any, file_prefix: Any, *args: Any, **kwargs: Any) -> Any:
-        if not tf.executing_eagerly() or is_writing():
-            return save(saver, file_prefix, *args, **kwargs)
-        workers, prefix = _checkpoint_workers[0], tf.compat.as_str(tf.constant(file_prefix).numpy())
-        assert workers.process_group is not None
-        # Every worker runs the save, because reading a sync-on-read variable takes them all.
-        with staging(prefix) as (draft, publish), workers.process_group.election.busy():
-            result = save(saver, tf.constant(draft), *args, **kwargs)
-            write_once(workers, prefix, publish, witness=f"{prefix}.index")
-        return result
-
-    return staged

@@ -1,4 +1,4 @@
-"""Events launchers that give a process its rank, but do not describe the whole job."""
+"""Recognises launchers that give a process its rank, but do not describe the whole job."""
 
 import importlib.util
 from collections.abc import Mapping

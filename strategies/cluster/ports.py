@@ -2,12 +2,11 @@
 
 import contextlib
 import errno
+import math
 import select
-import signal
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator, Sequence
 
 from strategies.cluster.addresses import split_address
@@ -38,29 +37,18 @@ def is_taken(address: str) -> bool:
     return False
 
 
-def free_port() -> int:
-    with socket.socket() as trial:
-        trial.bind(("", 0))
-        return int(trial.getsockname()[1])
-
-
-@contextlib.contextmanager
-def ctrl_c_kills() -> Iterator[None]:
-    """Lets Ctrl-C end a call that never returns to Python to raise KeyboardInterrupt."""
-    main = threading.current_thread() is threading.main_thread()
-    if not main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+def free_ports(count: int, host: str = "") -> list[int]:
+    """Returns ports of this host that were free a moment ago."""
+    with contextlib.ExitStack() as stack:
+        trials = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for trial in trials:
+            trial.bind((host, 0))
+        return [trial.getsockname()[1] for trial in trials]
 
 
 @contextlib.contextmanager
 def warn_if_slow(addresses: Sequence[str]) -> Iterator[None]:
-    """Uses a process, because TensorFlow holds the GIL while it waits for the cluster."""
+    """Warns of a slow start from another process, as TensorFlow holds the GIL while it waits."""
     command = [sys.executable, "-m", __name__, str(timeout.WARN_AFTER_SECONDS), *addresses]
     timer = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
     try:
@@ -71,9 +59,9 @@ def warn_if_slow(addresses: Sequence[str]) -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    seconds = float(sys.argv[1])
+    seconds = timeout.WARN_AFTER_SECONDS = float(sys.argv[1])
     # Standard input ends when the worker does.
     if not select.select([sys.stdin], [], [], seconds)[0]:
         down = [index for index, address in enumerate(sys.argv[2:]) if not probe(address)]
         absent = logs.name_all("worker", down) or "the network"
-        logs.logger.warning(timeout.warning_message(seconds, "start-up", absent))
+        timeout.Deadline("start-up", math.inf, waited=seconds).check(absent)

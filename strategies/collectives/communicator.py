@@ -15,7 +15,6 @@ from strategies.collectives.local import LocalCollectives
 from strategies.collectives.nccl import DeviceCollectives, Packs
 from strategies.collectives.request import Request
 from strategies.collectives.rules import SAME_SHAPES, SUM, Rule
-from strategies.transport import grpc_start
 from tfdist_values import _tf
 
 
@@ -63,7 +62,7 @@ class Communicator:
                 self._sum_in_place, autograph=False, reduce_retracing=True
             )
             if workers.process_group is not None:
-                workers.process_group.monitor.on_failure.append(grpc_start.abort)
+                workers.process_group.uses_device_collectives = True
 
     def in_replica(self, replica: int, request: Request, options: Any = None) -> list[tf.Tensor]:
         """Adds one replica's side of a collective to its graph, which may be a branch or a loop."""
@@ -88,7 +87,7 @@ class Communicator:
                 totals = self._ring.sum(replica, split.ring_tensors, split.packs)
             return split.merged(combined, totals)
 
-        results = self.local.attend(replica, signature, meeting)
+        results = self.local.track(replica, signature, meeting)
         for result, tensor, rule in zip(results, request.tensors, request.rules, strict=True):
             result.set_shape(rule.result_shape(tensor.shape))
         return results
@@ -175,7 +174,7 @@ class Communicator:
     ) -> list[list[tf.Tensor]]:
         assert self._ring is not None
         sums = [functools.partial(self._ring.sum, r, part, packs) for r, part in enumerate(parts)]
-        return [self.local.attend(r, "all_reduce SUM", side) for r, side in enumerate(sums)]
+        return [self.local.track(r, "all_reduce SUM", side) for r, side in enumerate(sums)]
 
     def _sum_in_place(
         self, parts: Sequence[Sequence[tf.Tensor]], packs: Packs

@@ -1,7 +1,6 @@
 """Keeps a worker's exchanges in step with its peers': in program order, and after an error."""
 
 import contextlib
-import weakref
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,20 +12,21 @@ from strategies.transport.process_group import ProcessGroup
 
 
 class HostSequence:
-    """Orders a link's exchanges in every graph, by writing one variable before and after each."""
+    """Orders a group's exchanges in every graph, by writing one variable before and after each."""
 
     def __init__(self, process_group: ProcessGroup, host: str) -> None:
-        self._monitor, self._turn = process_group.monitor, process_group.callers.turn
+        self._monitor, self._exclusive = process_group.monitor, process_group.callers.exclusive
         self._variable = graphs.plain_variable(np.int64(0), host, "tfdist_order")
 
     def step(self) -> tf.Operation:
+        """Adds a write, which TensorFlow keeps in program order with the others."""
         handle = self._variable.handle
         return tf.raw_ops.AssignVariableOp(resource=handle, value=tf.constant(0, tf.int64))
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
         """Surrounds a function, whose exchanges TensorFlow makes on threads of its own."""
-        with self._turn.held(), self.reporting():
+        with self._exclusive.held(), self.reporting():
             yield
 
     @contextlib.contextmanager
@@ -46,10 +46,6 @@ class HostSequence:
             raise
 
 
-_orders: "weakref.WeakKeyDictionary[ProcessGroup, HostSequence]" = weakref.WeakKeyDictionary()
-
-
 def sequence_of(process_group: ProcessGroup, host: str) -> HostSequence:
-    if process_group not in _orders:
-        _orders[process_group] = HostSequence(process_group, host)
-    return _orders[process_group]
+    """Returns the group's one sequence."""
+    return process_group.attachment(HostSequence, lambda: HostSequence(process_group, host))

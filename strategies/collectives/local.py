@@ -1,6 +1,6 @@
-"""Lets the replicas of one process meet while a graph runs, inside any control flow.
+"""Collectives between the replicas of one process while a graph runs, inside any control flow.
 
-Each replica posts its tensors to the first, which combines them and posts the result back.
+Each replica sends its tensors to the first, which combines them and sends the result back.
 Queues carry them: they hold no thread while they wait, take any dtype and shape, and copy nothing.
 """
 
@@ -8,13 +8,13 @@ import contextlib
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from strategies.collectives.host import Workers
-from strategies.health import timeout, watchdog
+from strategies.health import watchdog
+from strategies.health.timeout import Deadline
 from strategies.runtime import graphs, logs
 from strategies.transport import callers, grpc_start
 
@@ -26,6 +26,8 @@ _MISMATCH = "Every replica must run the same collectives in the same order, but 
 
 
 class LocalCollectives:
+    """Traces each replica's side of a collective, and ends a wait for one that never comes."""
+
     def __init__(self, devices: Sequence[str], first_replica: int, workers: Workers) -> None:
         replicas, self._all_cpus = len(devices), all("CPU" in device for device in devices)
         self._first_replica, self._workers, self._host = first_replica, workers, workers.host
@@ -37,23 +39,24 @@ class LocalCollectives:
             self._outboxes = {replica: _queue() for replica in range(1, replicas)}
         self._sites: dict[str, int] = {}
         self._lock = threading.RLock()
-        self._turn = callers.Turn()
+        self._exclusive = callers.CallerLock()
         self._running = 0
-        self._dirty = self._warned = False
+        self._dirty = False
         self._failure: Exception | None = None
-        self._waited = 0.0
+        self._deadline = Deadline("", workers.timeout)
         self._last_seen: list[int] | None = None
         self._missing = ""
-        watchdog.watch(self)
+        if replicas * workers.size > 1:
+            watchdog.watch(self)
 
-    def attend(
-        self, replica: int, what: str, meeting: Callable[[], list[tf.Tensor]]
+    def track(
+        self, replica: int, what: str, collective: Callable[[], list[tf.Tensor]]
     ) -> list[tf.Tensor]:
-        """Traces `meeting` after the replica's earlier ones, and where the watchdog can see it."""
+        """Traces `collective` after the replica's earlier ones, where the watchdog sees it."""
         graphs.require([self])
         site = self._sites.setdefault(what, len(self._sites) + 1) * _SITE
         with tf.control_dependencies([self._add_to_status(replica, site + 1)]):
-            results = meeting()
+            results = collective()
         with tf.control_dependencies(results):
             self._add_to_status(replica, -site)
         return results
@@ -77,11 +80,13 @@ class LocalCollectives:
         with tf.control_dependencies(sent):
             return [tf.identity(results[0]), *results[1:]]
 
-    def _bundling_device(self) -> contextlib.AbstractContextManager[Any]:
+    def _bundling_device(self) -> contextlib.AbstractContextManager[object]:
         """Between CPUs a bundle moves in one piece. From a GPU, each tensor is copied anyway."""
         return contextlib.nullcontext() if self._all_cpus else tf.device(self._host)
 
-    def _send(self, box: Any, signature: str, tensors: Sequence[tf.Tensor]) -> tf.Operation:
+    def _send(
+        self, box: tf.queue.FIFOQueue, signature: str, tensors: Sequence[tf.Tensor]
+    ) -> tf.Operation:
         with self._bundling_device():
             bundle = tf.raw_ops.OptionalFromValue(components=tensors)
         with tf.device(self._host):
@@ -89,7 +94,12 @@ class LocalCollectives:
             return tf.raw_ops.QueueEnqueueV2(handle=box.queue_ref, components=components)
 
     def _receive(
-        self, box: Any, signature: str, dtypes: list[tf.DType], sender: int, receiver: int
+        self,
+        box: tf.queue.FIFOQueue,
+        signature: str,
+        dtypes: list[tf.DType],
+        sender: int,
+        receiver: int,
     ) -> list[tf.Tensor]:
         sender, receiver = sender + self._first_replica, receiver + self._first_replica
         with tf.device(self._host):
@@ -105,15 +115,15 @@ class LocalCollectives:
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
-        # The queues cannot tell one thread's tensors from another's.
-        with self._turn.held(), self._watched():
+        """Surrounds a function. One thread runs it at a time, as the queues would mix theirs."""
+        with self._exclusive.held(), self._watched():
             yield
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
         with self._lock:
             self._running += 1
-            self._waited, self._last_seen, self._warned = 0.0, None, False
+            self._deadline.waited, self._deadline.warned, self._last_seen = 0.0, False, None
         try:
             yield
         except BaseException as error:
@@ -148,10 +158,11 @@ class LocalCollectives:
                 status.assign(0)
         self._dirty, self._failure = False, None
 
-    def _boxes(self) -> list[Any]:
+    def _boxes(self) -> list[tf.queue.FIFOQueue]:
         return [*self._inboxes.values(), *self._outboxes.values()]
 
     def tick(self, elapsed: float, interrupted: bool) -> None:
+        """Implements `watchdog.Watched`."""
         process_group = self._workers.process_group
         if not self._running or (process_group and process_group.monitor.wait):
             self._last_seen = None
@@ -159,37 +170,37 @@ class LocalCollectives:
             return
         seen = [int(status.numpy()) for status in self._statuses]
         moving = seen != self._last_seen or max(seen) < _SITE
-        self._waited, self._last_seen = 0.0 if moving else self._waited + elapsed, seen
+        deadline = self._deadline
+        deadline.waited, self._last_seen = 0.0 if moving else deadline.waited + elapsed, seen
         if moving:
             self._note_missing("")
             return
         # A function that is called from within another adds its number to that one's.
         sites = {number: what for what, number in list(self._sites.items())}
-        what = sites.get(max(seen) // _SITE, "several collectives at once")
+        what = deadline.operation = sites.get(max(seen) // _SITE, "several collectives at once")
         absent = [self._first_replica + r for r, status in enumerate(seen) if status < _SITE]
         names = logs.name_all("replica", absent) or "the other devices"
         self._note_missing(names if absent else "")
         if process_group and process_group.monitor.failure is not None:
             self.interrupt(process_group.monitor.failure)
-        elif interrupted or self._waited >= self._workers.timeout:
-            message = timeout.expiry_message(self._workers.timeout, what, names)
+            return
+        if interrupted:
+            failure = tf.errors.CancelledError(None, None, f"Interrupted in {what}.")
+        elif message := deadline.check(names):
             message += " Replicas must take the same branch around a collective."
             failure = tf.errors.DeadlineExceededError(None, None, message)
-            if interrupted:
-                failure = tf.errors.CancelledError(None, None, f"Interrupted in {what}.")
-            self.interrupt(failure)
-            if not absent:  # They are inside a device collective, which only this can end.
-                grpc_start.abort(failure)
-        elif self._waited >= timeout.WARN_AFTER_SECONDS and not self._warned:
-            self._warned = True
-            logs.logger.warning(timeout.warning_message(self._waited, what, names))
+        else:
+            return
+        self.interrupt(failure)
+        if not absent:  # They are inside a device collective, which only this can end.
+            grpc_start.abort(failure)
 
     def _note_missing(self, names: str) -> None:
-        """Lets the other workers name them. Another strategy's idle mailroom must not erase it."""
+        """Lets the other workers name them. Another strategy's idleness must not erase it."""
         if names != self._missing and self._workers.process_group is not None:
             self._missing = self._workers.process_group.monitor.missing_replicas = names
 
 
-def _queue() -> Any:
+def _queue() -> tf.queue.FIFOQueue:
     name = f"tfdist_{uuid.uuid4().hex}"
     return tf.queue.FIFOQueue(-1, [tf.string, tf.variant], shared_name=name)

@@ -1,19 +1,9 @@
-"""Puts errors, signatures and the states of late workers into words."""
+"""Puts errors and signatures into words."""
 
 import os
 
-from strategies.health.event_log import Event
-
 VARIABLE_CREATION = "the creation of variables"
 FROM_THREAD = " from thread "
-
-
-def why_late(status: Event) -> str:
-    if status["missing_replicas"]:
-        return f"alive, but its {status['missing_replicas']} has not got there"
-    if status["since_saving"] is not None and status["since_saving"] < 1:
-        return "saving"
-    return "alive, but has not got there"
 
 
 def mismatch_message(sides: dict[int, str]) -> str:
@@ -36,7 +26,7 @@ def mismatch_message(sides: dict[int, str]) -> str:
 
 
 def excerpt(signature: str, position: int) -> str:
-    """The start of a long signature, and the part around `position`."""
+    """Returns the start of a long signature, and the part around `position`."""
     start = position - 60 if position > 160 else 0
     head = f"{signature[:60]} ... " if start else ""
     return head + signature[start : start + 240] + (" ..." if len(signature) > start + 240 else "")

@@ -11,14 +11,15 @@ import struct
 import zlib
 from pathlib import Path
 
-from strategies.runtime import logs
+from strategies.health import reports
 
 _held: list[socket.socket] = []
 
 
 def note_joining(index: int) -> None:
+    """Shows the others that this worker has got as far as joining."""
     with contextlib.suppress(OSError, ValueError):
-        if folder := logs.launcher_folder():
+        if folder := reports.launcher_folder():
             (folder / f"joined-{index}").touch()
         elif not _held and (prefix := _prefix()):
             _held.append(socket.socket(socket.AF_UNIX))
@@ -26,7 +27,7 @@ def note_joining(index: int) -> None:
 
 
 def not_joined(index: int, size: int) -> list[int]:
-    """The other workers that may not have started. Those on other hosts always count."""
+    """Returns the other workers that may not have started. Those on other hosts always count."""
     others = [worker for worker in range(size) if worker != index]
     joined = _joined()
     return [worker for worker in others if worker not in joined] or others
@@ -34,7 +35,7 @@ def not_joined(index: int, size: int) -> list[int]:
 
 def _joined() -> set[int]:
     with contextlib.suppress(OSError, ValueError):
-        if folder := logs.launcher_folder():
+        if folder := reports.launcher_folder():
             return {int(path.name.partition("-")[2]) for path in folder.glob("joined-*")}
         if prefix := _prefix():
             words = Path("/proc/net/unix").read_text(errors="replace").split()
@@ -43,7 +44,7 @@ def _joined() -> set[int]:
 
 
 def _prefix() -> str | None:
-    """The same for the ranks of one job on one host."""
+    """Returns a name that is the same for the ranks of one job on one host."""
     if job := os.environ.get("PMIX_NAMESPACE"):
         return f"tfdist-{zlib.crc32(job.encode())}-"
     if "PMI_FD" not in os.environ or not hasattr(socket, "SO_PEERCRED"):

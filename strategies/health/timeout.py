@@ -1,7 +1,12 @@
 """The one timeout that bounds every wait."""
 
+import dataclasses
 import math
 import os
+import time
+from collections.abc import Callable
+
+from strategies.runtime.logs import logger
 
 DEFAULT_SECONDS = 600.0
 WARN_AFTER_SECONDS = 60.0
@@ -28,12 +33,46 @@ def resolve_timeout(timeout: float | None = None, from_options: float | None = N
     return DEFAULT_SECONDS
 
 
-def expiry_message(seconds: float, operation: str, absent: str) -> str:
-    return (
-        f"Timed out after {seconds:g} s in {operation}, waiting for {absent}. If that much delay "
-        "is normal, raise the strategy's timeout= or TFDIST_TIMEOUT."
-    )
+@dataclasses.dataclass
+class Deadline:
+    """The clock of one wait, which warns once after a minute and expires after `seconds`.
 
+    Its owner adds to `waited`, and so can leave out time that should not count.
+    """
 
-def warning_message(seconds: float, operation: str, absent: str) -> str:
-    return f"Has waited {seconds:.0f} s in {operation} for {absent}."
+    operation: str
+    seconds: float
+    waited: float = 0.0
+    warned: bool = False
+
+    @property
+    def due(self) -> float:
+        """The value of `waited` at which the wait next warns or expires."""
+        return self.seconds if self.warned else min(self.seconds, WARN_AFTER_SECONDS)
+
+    def check(self, absent: str) -> str | None:
+        """Warns if that is due. Returns the error's message if the wait has expired."""
+        if self.waited >= self.seconds:
+            return self.message(absent)
+        if self.waited >= self.due:
+            self.warned = True
+            logger.warning("Has waited %.0f s in %s for %s.", self.waited, self.operation, absent)
+        return None
+
+    def message(self, absent: str) -> str:
+        return (
+            f"Timed out after {self.seconds:g} s in {self.operation}, waiting for {absent}. If "
+            "that much delay is normal, raise the strategy's timeout= or TFDIST_TIMEOUT."
+        )
+
+    def poll(
+        self, is_done: Callable[[], object], absent: Callable[[], str], interval: float = 0.05
+    ) -> str | None:
+        """Waits until `is_done()`. Returns the error's message if the wait expires first."""
+        start = time.monotonic()
+        while not is_done():
+            self.waited = time.monotonic() - start
+            if self.waited >= self.due and (message := self.check(absent())):
+                return message
+            time.sleep(interval)
+        return None

@@ -21,25 +21,30 @@ class Watched(Protocol):
         """Called a few times a second. `interrupted` holds shortly after a Ctrl-C."""
 
 
-_watched: "weakref.WeakSet[Watched]" = weakref.WeakSet()
+_watched: weakref.WeakSet[Watched] = weakref.WeakSet()
 _lock = threading.Lock()
 _thread: threading.Thread | None = None
 
 
 def watch(subject: Watched) -> None:
-    """Ticks `subject` for as long as it lives."""
+    """Ticks `subject` for as long as it lives. The first call starts the thread."""
     global _thread
     with _lock:
         _watched.add(subject)
         if _thread is None:
             _thread = threading.Thread(
-                target=_patrol, args=(_signal_pipe(),), name="tfdist-watchdog", daemon=True
+                target=_run, args=(_signal_pipe(),), name="tfdist-watchdog", daemon=True
             )
             _thread.start()
 
 
+def unwatch(subject: Watched) -> None:
+    with _lock:
+        _watched.discard(subject)
+
+
 def raise_if_ctrl_c(error: BaseException) -> None:
-    """A Ctrl-C that lands while TensorFlow builds an error comes out as a RuntimeError."""
+    """Raises the Ctrl-C that TensorFlow made a RuntimeError of, while it built another error."""
     if type(error) is RuntimeError and "KeyboardInterrupt" in str(error):
         raise KeyboardInterrupt from None
 
@@ -55,7 +60,7 @@ def _signal_pipe() -> int:
     return reader
 
 
-def _patrol(signals: int) -> None:
+def _run(signals: int) -> None:
     last, interrupt = time.monotonic(), float("-inf")
     while True:
         if select.select([signals], [], [], _TICK_SECONDS)[0]:

@@ -10,15 +10,13 @@ def install() -> None:
 
     if keras.backend.backend() != "tensorflow":
         return
-    from strategies.health import save_detection
     from strategies.keras_support import hooks, layers
-    from strategies.replicas import thread_state
-    from strategies.runtime import patches
+    from strategies.runtime import frameworks, patches
 
     patches.install()
     hooks.install()
-    save_detection.modules += ["keras.src.export.", "keras.src.saving."]
-    thread_state.carriers.append(layers.carry_global_state)
+    saving_modules = ("keras.src.export.", "keras.src.saving.")
+    frameworks.supported.append(frameworks.Framework(saving_modules, layers.carry_global_state))
 
 
 def note_job(strategy: Any) -> None:

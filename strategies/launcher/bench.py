@@ -90,7 +90,7 @@ def _measure(strategy: Any, size: int, seconds: float) -> dict[str, float]:
     return {
         "bytes": size,
         "latency_ms": latency * 1e3,
-        # What each link carries in a ring, so that clusters of any size compare.
+        # What each connection carries in a ring, so that clusters of any size compare.
         "bus_gb_per_s": size * 2 * (replicas - 1) / replicas / latency / 1e9,
     }
 

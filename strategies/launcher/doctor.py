@@ -143,5 +143,5 @@ def _run_python(arguments: Sequence[str], timeout: float) -> tuple[bool, str]:
     if result.returncode == 0:
         return True, result.stdout.strip().rpartition("\n")[2]
     lines = result.stderr.splitlines()
-    verdicts = [i for i, line in enumerate(lines) if line.startswith("tfdist: ")]
-    return False, "\n".join(lines[verdicts[-1] :] if verdicts else lines[-5:]) or "it crashed"
+    causes = [i for i, line in enumerate(lines) if line.startswith("tfdist: ")]
+    return False, "\n".join(lines[causes[-1] :] if causes else lines[-5:]) or "it crashed"

@@ -1,21 +1,16 @@
 """The addresses that the launcher writes into `TF_CONFIG`."""
 
-import contextlib
 import os
 import re
-import socket
 from pathlib import Path
 
 from strategies.cluster.addresses import check_addresses, split_address
+from strategies.cluster.ports import free_ports
 
 
 def free_loopback_addresses(count: int) -> list[str]:
     """Returns addresses on this host whose ports were free a moment ago."""
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for held in sockets:
-            held.bind(("127.0.0.1", 0))
-        return [f"127.0.0.1:{held.getsockname()[1]}" for held in sockets]
+    return [f"127.0.0.1:{port}" for port in free_ports(count, "127.0.0.1")]
 
 
 def worker_addresses(hosts: str, workers_per_host: int) -> list[str]:

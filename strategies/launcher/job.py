@@ -19,7 +19,7 @@ from strategies.launcher.evidence import Evidence
 from strategies.launcher.mpiexec import Mpiexec
 from strategies.launcher.output import Console
 from strategies.launcher.relay import Relay
-from strategies.launcher.resources import Share
+from strategies.launcher.resources import Allocation
 from strategies.launcher.root_cause import Failure
 from strategies.launcher.signals import Interrupts
 
@@ -36,13 +36,13 @@ class Job:
 
     Attributes:
         command: The script and its arguments.
-        shares: The workers on this host, by their index in the whole group.
+        allocations: The workers on this host, by their index in the whole group.
         mpiexec: What starts them, or None to start them directly with a TF_CONFIG.
         addresses: For TF_CONFIG, those of the whole group, or None to take free ports here.
     """
 
     command: Sequence[str]
-    shares: Mapping[int, Share]
+    allocations: Mapping[int, Allocation]
     mpiexec: Mpiexec | None
     addresses: Sequence[str] | None
 
@@ -72,7 +72,7 @@ class _Attempt:
         self._selector = stack.enter_context(selectors.DefaultSelector())
         self._relays: dict[tuple[int, int], Relay] = {}
         self._orders: list[int] = []
-        for index in job.shares:
+        for index in job.allocations:
             os.mkfifo(folder / f"orders-{index}")
             self._orders.append(os.open(folder / f"orders-{index}", os.O_RDWR | os.O_NONBLOCK))
             stack.callback(os.close, self._orders[-1])
@@ -109,25 +109,25 @@ class _Attempt:
             "PYTHONUNBUFFERED": "1",
         }
         if job.mpiexec:
-            for index in job.shares:
+            for index in job.allocations:
                 self._write_plan(index, variables)
-            command = job.mpiexec.command(len(job.shares), supervisor.command(self._folder))
-            self._spawn(command, list(job.shares), stdin=subprocess.DEVNULL)
+            command = job.mpiexec.command(len(job.allocations), supervisor.command(self._folder))
+            self._spawn(command, list(job.allocations), stdin=subprocess.DEVNULL)
             return
-        cluster = {"worker": job.addresses or hosts.free_loopback_addresses(len(job.shares))}
-        for index in job.shares:
+        cluster = {"worker": job.addresses or hosts.free_loopback_addresses(len(job.allocations))}
+        for index in job.allocations:
             config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
             self._write_plan(index, {**variables, "TF_CONFIG": json.dumps(config)})
             self._spawn(supervisor.command(self._folder, index), [index], stdin=None)
 
     def _write_plan(self, index: int, variables: Mapping[str, str]) -> None:
-        share, note = self._job.shares[index], self._folder / f"leaving-{index}.json"
+        allocation, note = self._job.allocations[index], self._folder / f"leaving-{index}.json"
         # mpiexec would swallow input that the script never asks for, so the chief goes round it.
         chief_stdin = f"/proc/{os.getpid()}/fd/0" if self._job.mpiexec else None
         plan = {
             "command": [sys.executable, _SCRIPT_RUNNER, str(note), *self._job.command],
-            "variables": {**share.variables, **variables},
-            "cores": share.cores,
+            "variables": {**allocation.variables, **variables},
+            "cores": allocation.cores,
             "orders": str(self._folder / f"orders-{index}"),
             "stdin": os.devnull if index else chief_stdin,
             "stdout": self._relays[index, 1].path,
@@ -216,7 +216,9 @@ class _Attempt:
         return self._evidence.shows_failure() or bool(self._lost())
 
     def _all_succeeded(self) -> bool:
-        return [end.code for end in self._evidence.exits.values()] == [0] * len(self._job.shares)
+        return [end.code for end in self._evidence.exits.values()] == [0] * len(
+            self._job.allocations
+        )
 
     def _order(self, number: int) -> None:
         for fifo in self._orders:
@@ -246,7 +248,7 @@ class _Attempt:
         return Failure(f"stopped by {number.name}.", 128 + number)
 
     def _explain_failure(self, evidence: Evidence, lost_code: int | None) -> Failure:
-        errors = {index: self._relays[index, 2] for index in self._job.shares}
+        errors = {index: self._relays[index, 2] for index in self._job.allocations}
         if evidence.shows_failure():
             tails = {index: relay.tail for index, relay in errors.items()}
             return root_cause.first_cause(evidence, tails, lost_code or 1)

@@ -32,7 +32,7 @@ class Relay:
         self._terminal: int | None = None
         self.tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
         self.last_heard = 0.0
-        # The writing end is held open here too, so that reading never meets an end of file.
+        # The writing end is held open here too, so that reading never reaches an end of file.
         if index == 0 and os.isatty(fd):
             self._reader, self._terminal = os.openpty()
             tty.setraw(self._terminal)  # The real terminal translates the newlines.

@@ -1,4 +1,4 @@
-"""Shares this host's cores and GPUs among its workers."""
+"""Divides this host's cores and GPUs among its workers."""
 
 import dataclasses
 import itertools
@@ -17,22 +17,22 @@ _THREAD_VARIABLES = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Share:
-    """The cores that a worker may run on, and the variables that tell it its share."""
+class Allocation:
+    """The cores that a worker may run on, and the variables that tell it what it may use."""
 
     cores: list[int]
     variables: dict[str, str]
 
 
-def share_out(
+def allocate(
     count: int, cores: Sequence[int], gpus: Sequence[str], environ: Mapping[str, str]
-) -> list[Share]:
-    """Returns each worker's share. Thread counts that the user has set are left alone."""
+) -> list[Allocation]:
+    """Returns each worker's allocation. Thread counts that the user has set are left alone."""
     if count == 1:
-        return [Share(list(cores), {})]
+        return [Allocation(list(cores), {})]
     # Workers need equally many replicas, and NCCL refuses two workers on one GPU.
     gpus_each = len(gpus) // count
-    shares = []
+    allocations = []
     for slot in range(count):
         if count <= len(cores):
             own = cores[slot * len(cores) // count : (slot + 1) * len(cores) // count]
@@ -46,8 +46,8 @@ def share_out(
         if gpus:
             own_gpus = gpus[slot * gpus_each : (slot + 1) * gpus_each]
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(own_gpus)
-        shares.append(Share(list(own), variables))
-    return shares
+        allocations.append(Allocation(list(own), variables))
+    return allocations
 
 
 def usable_cores() -> list[int]:

@@ -103,8 +103,8 @@ def _plan(options: argparse.Namespace, console: Console) -> Job:
             f"{count} workers cannot each have one of {len(gpus)} GPU(s), so they use the CPU. "
             f"Pass -n {len(gpus)} to train on GPUs."
         )
-    shares = resources.share_out(count, resources.usable_cores(), gpus, os.environ)
-    return Job(command, dict(enumerate(shares, start=first)), mpiexec, addresses)
+    allocations = resources.allocate(count, resources.usable_cores(), gpus, os.environ)
+    return Job(command, dict(enumerate(allocations, start=first)), mpiexec, addresses)
 
 
 def _check_script(command: Sequence[str]) -> None:

@@ -34,7 +34,7 @@ def command(folder: Path, index: int | None = None) -> list[str]:
 
 
 def main(folder_name: str, index: str | None = None) -> None:
-    """Keeps the worker that `plan-<index>.json` describes."""
+    """Supervises the worker that `plan-<index>.json` describes."""
     folder = Path(folder_name)
     if index is None:
         membership = from_mpiexec(os.environ)
@@ -47,7 +47,7 @@ def main(folder_name: str, index: str | None = None) -> None:
     wake_up = _wake_on_signals()
     worker = _start_worker(plan)
     try:
-        launcher_lives = _keep(worker, orders, wake_up, folder / f"exit-{index}.json")
+        launcher_lives = _serve(worker, orders, wake_up, folder / f"exit-{index}.json")
     finally:
         if worker.returncode is None:
             _send(worker, signal.SIGKILL)
@@ -96,7 +96,7 @@ def _open(path: str, mode: int) -> int:
     return descriptor
 
 
-def _keep(worker: subprocess.Popen[bytes], orders: int, wake_up: int, record: Path) -> bool:
+def _serve(worker: subprocess.Popen[bytes], orders: int, wake_up: int, record: Path) -> bool:
     """Serves until there is nothing left to do, and returns whether the launcher still lives."""
     while True:
         with contextlib.suppress(BlockingIOError):

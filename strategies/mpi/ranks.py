@@ -2,19 +2,23 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from strategies.cluster.discovery import discover
+from strategies.cluster.membership import Membership
 from strategies.collectives.host import Workers
 from strategies.health.timeout import resolve_timeout
 from strategies.runtime import logs, patches
 from strategies.transport import join
 from strategies.transport.process_group import ProcessGroup
 
+if TYPE_CHECKING:
+    from mpi4py.MPI import Comm
 
-def ranks_of(comm: Any, caller: str) -> Workers:
+
+def ranks_of(comm: "Comm | None", caller: str) -> Workers:
     """Returns the ranks of an mpi4py communicator, or of the whole job for None."""
     if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
         raise RuntimeError(
@@ -24,8 +28,10 @@ def ranks_of(comm: Any, caller: str) -> Workers:
     patches.install()
     seconds = resolve_timeout()
     with tf.init_scope():
-        process_group = _job_group(seconds) if comm is None else _communicator_group(comm, seconds)
-    return _workers(process_group, seconds)
+        group = join.join(_membership(), seconds) if comm is None else _group_of(comm, seconds)
+    if group is None:
+        return Workers(None, seconds)
+    return group.attachment((Workers, seconds), lambda: Workers(group, seconds))
 
 
 def raise_problems(caller: str, problems: Sequence[str | None]) -> None:
@@ -37,17 +43,12 @@ def raise_problems(caller: str, problems: Sequence[str | None]) -> None:
 
 
 @functools.cache
-def _workers(process_group: ProcessGroup | None, seconds: float) -> Workers:
-    """Kept, because they remember how each exchange is packed."""
-    return Workers(process_group, seconds)
+def _membership(transport: str | None = None) -> Membership:
+    """Reads the environment once, as the helpers are called at every step."""
+    return discover(transport=transport)
 
 
-@functools.cache
-def _job_group(seconds: float) -> ProcessGroup | None:
-    return join.join(discover(), seconds)
-
-
-def _communicator_group(comm: Any, seconds: float) -> ProcessGroup | None:
+def _group_of(comm: "Comm", seconds: float) -> ProcessGroup | None:
     if not hasattr(comm, "Is_inter") or not comm or comm.Is_inter():
         raise ValueError(
             "comm must be None or an mpi4py intracommunicator that this rank belongs to, not "
@@ -58,12 +59,13 @@ def _communicator_group(comm: Any, seconds: float) -> ProcessGroup | None:
     if comm.size == 1:
         return None
     if comm == MPI.COMM_WORLD:
-        return join.join(discover(transport="mpi"), seconds)
-    # Several Python objects can stand for one communicator, so MPI itself keeps the link.
-    if comm.Get_attr(_group_key()) is None:
-        process_group = join.join_communicator(discover(transport="mpi"), seconds, comm)
-        comm.Set_attr(_group_key(), process_group)
-    return comm.Get_attr(_group_key())
+        return join.join(_membership("mpi"), seconds)
+    # Several Python objects can stand for one communicator, so MPI itself keeps the group.
+    group: Any = comm.Get_attr(_group_key())
+    if group is None or group.is_closed:
+        group = join.join_communicator(_membership("mpi"), seconds, comm)
+        comm.Set_attr(_group_key(), group)
+    return group
 
 
 @functools.cache

@@ -15,11 +15,11 @@ _COUNTER = re.compile(r"_(\d+)(?=[/_:])")
 _HOLDERS = (tf.Module, tf.train.Checkpoint, keras.Layer)
 
 
-def is_variable(value: Any) -> bool:
+def is_variable(value: object) -> bool:
     return isinstance(value, (tf.Variable, keras.Variable))
 
 
-def variables_under(roots: Sequence[Any]) -> list[tf.Variable]:
+def variables_under(roots: Sequence[object]) -> list[tf.Variable]:
     found: dict[int, tf.Variable] = {}
     for root in roots:
         variables = [unwrapped(variable) for variable in _walk(root, set())]
@@ -33,7 +33,7 @@ def variables_under(roots: Sequence[Any]) -> list[tf.Variable]:
 
 
 def _walk(value: Any, seen: set[int], in_layer: bool = False) -> Iterator[Any]:
-    """Looks at attributes too, as Keras and `tf.Module` each overlook the other's variables."""
+    """Yields variables, from attributes too: Keras and `tf.Module` overlook each other's."""
     if is_variable(value):
         yield value
     elif isinstance(value, (keras.Optimizer, keras.Metric)):
@@ -52,13 +52,17 @@ def _walk(value: Any, seen: set[int], in_layer: bool = False) -> Iterator[Any]:
             yield from _walk(member, seen, in_layer)
 
 
-def _key_order(key: Any) -> str:
+def _key_order(key: object) -> str:
     """Other keys keep their order of insertion, as their text may hold an address."""
     return str(key) if isinstance(key, (str, int)) else ""
 
 
 def live_variables() -> list[tf.Variable]:
-    """The program's variables, by name and then by age. Distributed ones count as their parts."""
+    """Returns the program's variables, by name and then by age. Distributed ones count as parts.
+
+    It searches the heap, as eager TensorFlow keeps no list of variables, and they may have been
+    made before this library was imported.
+    """
     while gc.collect():  # Freeing a traced function can release further cycles.
         pass
     module = _tf.resource_variable_ops
@@ -78,7 +82,7 @@ def live_variables() -> list[tf.Variable]:
 
 
 def portable_name(variable: tf.Variable) -> str:
-    """The name without Keras's counters, which run ahead on a rank that made other layers."""
+    """Returns the name without Keras's counters, which run ahead on a rank with other layers."""
     name = variable.name
     return (_COUNTER.sub("", name) if "/" in name else name).removesuffix(":0")
 

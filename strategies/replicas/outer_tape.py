@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Iterable
-from typing import Any
 
 import tensorflow as tf
 
@@ -10,7 +9,11 @@ from tfdist_values import MirroredVariable, _tf
 
 
 def recording_tapes() -> list[tf.GradientTape]:
-    """TensorFlow cannot list a thread's tapes, so in the rare case that it has any, look."""
+    """Returns the tapes that are recording.
+
+    TensorFlow tells only whether a thread has any, and a replica's thread needs the tapes
+    themselves. So in the rare case that there is one, this searches the heap.
+    """
     if not _tf.record.could_possibly_record():
         return []
     kinds = (tf.GradientTape, *tf.GradientTape.__subclasses__())
@@ -18,7 +21,7 @@ def recording_tapes() -> list[tf.GradientTape]:
     return [tape for tape in tapes if getattr(tape, "_recording", False)]
 
 
-def join_copies(variables: Iterable[Any]) -> None:
+def join_copies(variables: Iterable[tf.Variable]) -> None:
     """Sends the gradient of each copy to the first, which stands for the variable outside `run`."""
     for variable in variables:
         if not isinstance(variable, MirroredVariable) or not variable.trainable:

@@ -81,7 +81,7 @@ class Run:
         if self._scheduler is None:
             return meeting.resolve([meeting.payload])[0]
         if self.eager:
-            return self._scheduler.meet(replica, meeting)
+            return self._scheduler.synchronize(replica, meeting)
 
         def between_segments(payloads: list[Any]) -> Sequence[Any]:
             self._close_segment()
@@ -89,7 +89,7 @@ class Run:
             self._segment = Segment(self._graph)
             return results
 
-        return self._scheduler.meet(
+        return self._scheduler.synchronize(
             replica, SyncPoint(meeting.name, meeting.payload, between_segments)
         )
 

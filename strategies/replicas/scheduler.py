@@ -1,4 +1,4 @@
-"""Runs each replica on a thread of its own, one at a time, and lets them meet."""
+"""Runs each replica on a thread of its own, one at a time, between synchronization points."""
 
 import contextlib
 import dataclasses
@@ -31,26 +31,30 @@ class _Cancelled(BaseException):
 
 
 class Scheduler:
-    """Only one replica runs Python at any time, so the user's code needs no locks."""
+    """Lets one replica run Python at a time, so that the user's code needs no locks."""
 
     def __init__(
         self,
         count: int,
         first_replica: int,
-        on_turn: Callable[[int], None],
+        on_switch: Callable[[int], None],
         on_failure: Callable[[], None],
     ) -> None:
-        self._first_replica, self._on_turn, self._on_failure = first_replica, on_turn, on_failure
+        self._first_replica, self._on_switch, self._on_failure = (
+            first_replica,
+            on_switch,
+            on_failure,
+        )
         self._states = [_State.READY] * count
         self._values: list[Any] = [None] * count
-        self._turn: int | None = None
+        self._current: int | None = None
         self._error: BaseException | None = None
         self._lock = threading.Lock()
         self._wake = [threading.Condition(self._lock) for _ in range(count)]
         self._idle = threading.Condition(self._lock)
 
     def run(self, function: Callable[[int], Any]) -> list[Any]:
-        """Returns each replica's result, or raises the first error. Meetings resolve here."""
+        """Returns each replica's result, or raises the first error. Sync points resolve here."""
         threads = [
             threading.Thread(target=self._main, args=(replica, function), daemon=True)
             for replica in range(len(self._states))
@@ -71,13 +75,13 @@ class Scheduler:
         return self._values
 
     def _advance(self) -> bool:
-        """Runs replicas until none can go on. Returns whether any waits at a meeting."""
+        """Runs replicas until none can go on. Returns whether any waits at a sync point."""
         with self._lock:
             if self._error is not None:
                 self._states = [_State.READY if s is _State.WAITING else s for s in self._states]
-            if self._turn is None:
-                self._pass_turn()
-            self._idle.wait_for(lambda: self._turn is None and _State.AWAY not in self._states)
+            if self._current is None:
+                self._switch()
+            self._idle.wait_for(lambda: self._current is None and _State.AWAY not in self._states)
             return _State.WAITING in self._states
 
     def _resolve(self) -> None:
@@ -89,12 +93,12 @@ class Scheduler:
         ]
         if len(set(names)) > 1:
             raise RuntimeError(_disagreement(names, self._first_replica))
-        self._values = list(self._values[0].resolve([m.payload for m in self._values]))
+        self._values = list(self._values[0].resolve([p.payload for p in self._values]))
         self._states = [_State.READY] * len(self._states)
 
     def _main(self, replica: int, function: Callable[[int], Any]) -> None:
         try:
-            self._await_turn(replica)
+            self._await_switch(replica)
             self._values[replica] = function(replica)
         except _Cancelled:
             pass
@@ -102,10 +106,11 @@ class Scheduler:
             self._fail(error)
         self._release(replica, _State.DONE)
 
-    def meet(self, replica: int, meeting: SyncPoint) -> Any:
-        self._values[replica] = meeting
+    def synchronize(self, replica: int, point: SyncPoint) -> Any:
+        """Returns this replica's result, once all have reached the point."""
+        self._values[replica] = point
         self._release(replica, _State.WAITING)
-        self._await_turn(replica)
+        self._await_switch(replica)
         return self._values[replica]
 
     @contextlib.contextmanager
@@ -124,28 +129,28 @@ class Scheduler:
     def _return(self, replica: int) -> None:
         with self._lock:
             self._states[replica] = _State.READY
-            if self._turn is None:
-                self._pass_turn()
-            self._wake[replica].wait_for(lambda: self._turn == replica)
+            if self._current is None:
+                self._switch()
+            self._wake[replica].wait_for(lambda: self._current == replica)
 
-    def _await_turn(self, replica: int) -> None:
+    def _await_switch(self, replica: int) -> None:
         with self._lock:
-            self._wake[replica].wait_for(lambda: self._turn == replica)
+            self._wake[replica].wait_for(lambda: self._current == replica)
         if self._error is not None:
             raise _Cancelled
 
     def _release(self, replica: int, state: _State) -> None:
         with self._lock:
             self._states[replica] = state
-            self._pass_turn()
+            self._switch()
 
-    def _pass_turn(self) -> None:
-        self._turn = self._states.index(_State.READY) if _State.READY in self._states else None
-        if self._turn is None:
+    def _switch(self) -> None:
+        self._current = self._states.index(_State.READY) if _State.READY in self._states else None
+        if self._current is None:
             self._idle.notify()
         else:
-            self._on_turn(self._turn)
-            self._wake[self._turn].notify()
+            self._on_switch(self._current)
+            self._wake[self._current].notify()
 
     def _fail(self, error: BaseException) -> None:
         if self._error is None:
@@ -164,6 +169,6 @@ def _disagreement(names: Sequence[str | None], first_replica: int) -> str:
         for name, replicas in sorted(groups.items(), key=lambda item: item[0] is None)
     )
     return (
-        f"The replicas cannot meet: {places}. Every replica must make the same collectives and "
+        f"The replicas are out of step: {places}. Every replica must make the same collectives and "
         "merge calls, in the same order."
     )

@@ -1,22 +1,20 @@
 """Carries the caller's thread-local state over to a replica's thread."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
+from strategies.runtime import frameworks
 from strategies.transport import callers
 from tfdist_values import _tf
-
-# Called on the caller's thread. What it returns makes a context for each replica's.
-carriers: list[Callable[[], Callable[[], contextlib.AbstractContextManager[None]]]] = [
-    callers.carrier
-]
 
 _SUMMARY_FIELDS = ("step", "writer", "is_recording", "is_recording_distribution_strategy")
 
 
 class ThreadState:
+    """The settings of the thread that makes this, for other threads to enter."""
+
     def __init__(self, tapes: Sequence[tf.GradientTape]) -> None:
         context = _tf.context.context()
         self._eager = tf.executing_eagerly()
@@ -32,11 +30,12 @@ class ThreadState:
         self._device_policy = context.device_policy
         self._filters_tracebacks = tf.debugging.is_traceback_filtering_enabled()
         self._tapes = [tape._tape for tape in tapes]
-        self._restorers = [carrier() for carrier in carriers]
+        self._caller = callers.calling_thread()
+        self._restorers = [each.capture_thread_state() for each in frameworks.supported]
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """For a new thread, which ends afterwards and so needs little undoing."""
+        """Applies the settings to a new thread, which then ends and so needs little undoing."""
         for field, value in self._summary.items():
             setattr(_tf.summary_ops_v2._summary_state, field, value)
         for callback in self._op_callbacks:
@@ -44,6 +43,7 @@ class ThreadState:
         if not self._filters_tracebacks:
             tf.debugging.disable_traceback_filtering()
         with contextlib.ExitStack() as stack:
+            stack.enter_context(callers.working_for(self._caller))
             for restored in self._restorers:
                 stack.enter_context(restored())
             if not self._eager:

@@ -5,22 +5,27 @@ from typing import Protocol
 
 import numpy as np
 
+from strategies.health.event_log import Peers
 
-class Transport(Protocol):
-    """Moves flat arrays and short notices between the workers.
+Gather = Callable[[np.ndarray], np.ndarray]
+
+
+class Transport(Peers, Protocol):
+    """Moves flat arrays and short events between the workers.
 
     All workers make the same calls in the same order, one at a time.
     """
 
     name: str
-    index: int
-    size: int
     call_cost: int  # The bytes that can be copied in the time that a call takes.
+
+    def route(self) -> str:
+        """Says in plain words what carries the data."""
 
     def begin(self, tag: int, on_mismatch: Callable[[], None]) -> None:
         """Starts an exchange. No data may pass between workers that gave unlike tags.
 
-        They block instead, until `interrupt`. A transport that notices calls `on_mismatch` first.
+        They block instead, until `interrupt`. A transport that can tell calls `on_mismatch` first.
         """
 
     def sum(self, array: np.ndarray) -> np.ndarray:
@@ -35,17 +40,18 @@ class Transport(Protocol):
     def interrupt(self, error: Exception) -> None:
         """Makes the call in progress, and every later one, raise."""
 
-    def is_gone(self, worker: int) -> bool:
-        """Whether the worker's process is known to have died."""
-
-    def post(self, event: str) -> None:
-        """Sends a notice to all workers, this one too. All receive notices in one order."""
-
-    def receive(self) -> str:
-        """Blocks until the next notice. This and `post` raise EOFError once none can pass."""
-
     def must_outlast_peers(self) -> bool:
         """Whether a worker that ends well has to wait for the others to end."""
 
     def close(self, orderly: bool) -> None:
-        """Called as the process exits. `orderly` says that every worker is doing so."""
+        """Gives up the connections. `orderly` says that every worker is doing so."""
+
+
+def gather_numbers(gather: Gather, *numbers: int) -> list[list[int]]:
+    """Returns each worker's numbers."""
+    return gather(np.array(numbers, np.int64).view(np.uint8)).view(np.int64).tolist()
+
+
+def who_failed(gather: Gather, succeeded: bool) -> list[int]:
+    """Returns the workers that did not succeed, so that all take the same way."""
+    return np.flatnonzero(gather(np.array([succeeded], np.uint8)) == 0).tolist()

@@ -1,7 +1,9 @@
 """Aligned host memory that TensorFlow adopts without a copy, reused once it is free."""
 
-import sys
+import itertools
 import threading
+import weakref
+from collections.abc import Callable
 
 import numpy as np
 import numpy.typing as npt
@@ -14,17 +16,41 @@ ALIGNMENT = 64  # TensorFlow copies an array that starts anywhere else.
 _POOLED_FROM_BYTES = 1 << 16
 _MAX_IDLE_TAKES = 256
 
+
+class _Lease:
+    """Lends a block to an array. Every view of that, and every tensor, keeps the lease alive."""
+
+    def __init__(self, memory: np.ndarray) -> None:
+        self._memory, self.__array_interface__ = memory, memory.__array_interface__
+
+
+class _Block:
+    def __init__(self, size: int) -> None:
+        self.memory = _aligned(size)
+        self.last_take = 0
+        self.lease: Callable[[], _Lease | None] = lambda: None
+
+
 _lock = threading.Lock()
-_blocks: dict[int, list[list]] = {}  # Size -> [block, the take that last used it].
-_takes = 0
+_blocks: dict[int, list[_Block]] = {}  # By size.
+_takes = itertools.count()
 
 
 def take(count: int, dtype: npt.DTypeLike) -> np.ndarray:
     """Returns an uninitialised flat array. Fresh pages cost as much as the exchange itself."""
     size = count * np.dtype(dtype).itemsize
-    block = _pooled(size + ALIGNMENT) if size >= _POOLED_FROM_BYTES else _fresh(size + ALIGNMENT)
-    start = -block.__array_interface__["data"][0] % ALIGNMENT
-    return block[start : start + size].view(dtype)
+    if size < _POOLED_FROM_BYTES:
+        return _aligned(size).view(dtype)
+    with _lock:
+        now = next(_takes)
+        block = next((block for block in _blocks.get(size, ()) if not block.lease()), None)
+        if block is None:
+            _trim(now, free_limit=max(4 * max([size, *_blocks]), 1 << 28))
+            block = _Block(size)
+            _blocks.setdefault(size, []).append(block)
+        lease = _Lease(block.memory)
+        block.lease, block.last_take = weakref.ref(lease), now
+    return np.asarray(lease).view(dtype)
 
 
 def as_tensor(array: np.ndarray) -> tf.Tensor:
@@ -47,46 +73,20 @@ def add(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> np.ndarray:
 def release() -> None:
     """Gives back the free blocks, after work whose sizes will not come again."""
     with _lock:
-        for entries in _blocks.values():
-            entries[:] = [entry for entry in entries if _references(entry) != _UNUSED]
+        _trim(next(_takes), free_limit=0)
 
 
-def _fresh(size: int) -> np.ndarray:
-    return np.empty(size, np.uint8)
+def _aligned(size: int) -> np.ndarray:
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.__array_interface__["data"][0] % ALIGNMENT
+    return memory[start : start + size]
 
 
-def _references(entry: list) -> int:
-    return sys.getrefcount(entry[0])
-
-
-# Every view of a block, and so every tensor made from one, holds a reference to it.
-_UNUSED = _references([_fresh(1)])
-
-
-def _pooled(size: int) -> np.ndarray:
-    global _takes
-    with _lock:
-        _takes += 1
-        entries = _blocks.setdefault(size, [])
-        entry = next((e for e in entries if _references(e) == _UNUSED), None)
-        if entry is None:
-            _forget_idle()
-            entry = [_fresh(size), _takes]
-            _blocks.setdefault(size, []).append(entry)
-        entry[1] = _takes
-        return entry[0]
-
-
-def _forget_idle() -> None:
-    """Keeps the pool from growing when sizes keep changing."""
-    free_bytes = 0
-    largest = max(_blocks)
-    recent_first = sorted(
-        ((size, entry) for size, entries in _blocks.items() for entry in entries),
-        key=lambda item: -item[1][1],
-    )
+def _trim(now: int, free_limit: int) -> None:
+    """Drops old blocks, and free ones over the limit, so that changing sizes do not pile up."""
+    blocks = sorted(itertools.chain(*_blocks.values()), key=lambda block: -block.last_take)
     _blocks.clear()
-    for size, entry in recent_first:
-        free_bytes += size if _references(entry) == _UNUSED else 0
-        if _takes - entry[1] < _MAX_IDLE_TAKES and free_bytes <= max(4 * largest, 1 << 28):
-            _blocks.setdefault(size, []).append(entry)
+    for block in blocks:
+        free_limit -= 0 if block.lease() else block.memory.size
+        if now - block.last_take < _MAX_IDLE_TAKES and (block.lease() or free_limit >= 0):
+            _blocks.setdefault(block.memory.size, []).append(block)

@@ -3,13 +3,11 @@
 import collections
 import concurrent.futures.thread
 import contextlib
-import functools
 import re
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from strategies.health.messages import FROM_THREAD
 
@@ -22,13 +20,9 @@ def calling_thread() -> threading.Thread:
     return getattr(_local, "caller", None) or threading.current_thread()
 
 
-def carrier() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Returns a context in which another thread works for the current caller."""
-    return functools.partial(working_for, calling_thread())
-
-
 @contextlib.contextmanager
 def working_for(caller: threading.Thread) -> Iterator[None]:
+    """Makes the collectives of this thread count as those of `caller`."""
     before, _local.caller = getattr(_local, "caller", None), caller
     try:
         yield
@@ -41,7 +35,7 @@ def _is_native(thread: threading.Thread) -> bool:
     return isinstance(thread, threading._DummyThread)
 
 
-class Turn:
+class CallerLock:
     """Lets one calling thread at a time run collectives."""
 
     def __init__(self) -> None:
@@ -51,7 +45,7 @@ class Turn:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Raises RuntimeError if another thread has the turn."""
+        """Raises RuntimeError if another thread holds the lock."""
         caller = calling_thread()
         with self._lock:
             if self.holder is None:
@@ -80,8 +74,8 @@ class Callers:
     """
 
     def __init__(self) -> None:
-        self.turn = Turn()
-        self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self.exclusive = CallerLock()
+        self._names: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
         self._counts: collections.Counter[str] = collections.Counter()
         self._lock = threading.Lock()
 
@@ -89,7 +83,7 @@ class Callers:
         """Returns the end of the signature for an exchange. It is empty for the main thread."""
         caller = calling_thread()
         if _is_native(caller):
-            caller = self.turn.holder or caller
+            caller = self.exclusive.holder or caller
         if caller is threading.main_thread():
             return ""
         if _is_native(caller):
@@ -111,15 +105,17 @@ class Callers:
 def _unfinished_threads() -> list[threading.Thread]:
     """Returns those that run or have yet to start, by name. Default names count up."""
     running = set(threading.enumerate())
+    # The public list leaves out a thread that has not started.
     known = {*running, *getattr(threading, "_dangling", set()).copy()}
     unfinished = [thread for thread in known if thread.ident is None or thread in running]
     return sorted(unfinished, key=lambda t: re.sub(r"\d+", lambda n: n[0].zfill(20), t.name))
 
 
-def _task_of(thread: threading.Thread) -> tuple[Any, str]:
+def _task_of(thread: threading.Thread) -> tuple[object, str]:
     """Returns the thread, or the task that a pool has given it, and the name of what that runs."""
     target = getattr(thread, "_target", None) or type(thread)
     if target is concurrent.futures.thread._worker:
+        # A pool gives tasks to its threads by chance, and only the stack shows which one runs.
         frame = sys._current_frames().get(thread.ident or 0)
         while frame is not None and frame.f_code is not _POOL_TASK:
             frame = frame.f_back
@@ -130,6 +126,6 @@ def _task_of(thread: threading.Thread) -> tuple[Any, str]:
     return thread, _name_of(target)
 
 
-def _name_of(function: Any) -> str:
+def _name_of(function: object) -> str:
     function = getattr(function, "func", function)
     return getattr(function, "__qualname__", type(function).__name__)

@@ -1,10 +1,10 @@
-"""The transport over TensorFlow's own collectives, with notices in its key-value store."""
+"""The transport over TensorFlow's own collectives, with events in its key-value store."""
 
 import contextlib
 import functools
+import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +12,7 @@ import tensorflow as tf
 from strategies.cluster import ports
 from strategies.cluster.addresses import place_on_host
 from strategies.transport import buffers, grpc_start, shared_memory, tcp_start
+from strategies.transport.base import who_failed
 from strategies.transport.tcp import Sockets
 from tfdist_values import _tf
 
@@ -20,10 +21,11 @@ _SEGMENT_BYTES = 2 << 20  # For each worker. Larger messages take fresh pages at
 _GATHER_UP_TO_BYTES = 512 << 10
 _SHARED_FROM_BYTES = 64 << 10
 _BROADCAST_BYTES = 4 << 20
+_generations = itertools.count()  # The store keeps the events of a group that was closed.
 
 
 class GrpcTransport:
-    """Implements `Transport`. A collective's key comes from the tag, so unlike calls never meet.
+    """Implements `Transport`. A collective's key comes from the tag, so unlike calls never pair.
 
     Data go round gRPC if they can: over `direct` connections, and on one host in shared memory.
     """
@@ -35,11 +37,12 @@ class GrpcTransport:
         self._addresses, self._wants_direct = addresses, direct
         self.index, self.size = index, len(addresses)
         self._device = f"/job:worker/replica:0/task:{index}/device:CPU:0"
+        self._on_one_host = place_on_host(addresses, index)[1] == self.size
         self._tag = 0
         self._error: Exception | None = None
-        self._keys: dict[tuple, Any] = {}
+        self._keys: dict[tuple[object, ...], tf.Tensor] = {}
         self._keys_in_use: set[int] = set()
-        self._received = self._posted = 0
+        self._prefix, self._received, self._posted = f"tfdist/{next(_generations)}", 0, 0
         with self._on_host():
             self._group = {
                 "group_size": tf.constant(self.size),
@@ -51,11 +54,18 @@ class GrpcTransport:
         with _tf.context.eager_mode(), tf.device(self._device):
             yield
 
+    def route(self) -> str:
+        if not vars(self).get("_direct"):
+            return "TensorFlow's collectives"
+        # Shared memory is set up at the first large sum.
+        memory = " and shared memory" if vars(self).get("_shared", self._on_one_host) else ""
+        return f"this library's own TCP connections{memory}, not TensorFlow's collectives"
+
     def begin(self, tag: int, on_mismatch: Callable[[], None]) -> None:
         self._tag = tag
 
-    def _arguments(self, *purpose: object) -> dict[str, Any]:
-        """TensorFlow ties a key to one shape for good, so no two purposes may share one."""
+    def _arguments(self, *purpose: object) -> dict[str, tf.Tensor]:
+        """Gives each purpose a key of its own, as TensorFlow ties a key to one shape for good."""
         identity = (self._tag, *purpose)
         if identity not in self._keys:
             key = zlib.crc32(repr(identity).encode()) >> 2
@@ -67,15 +77,14 @@ class GrpcTransport:
 
     @functools.cached_property
     def _direct(self) -> Sockets | None:
-        """Every worker first asks for this, and for `_shared`, in the same exchange."""
+        """Connects on first use, which like that of `_shared` is in one exchange on all."""
         return tcp_start.connect(
             self._addresses, self.index, self._wants_direct, self._gather, self._check
         )
 
     @functools.cached_property
     def _shared(self) -> shared_memory.SharedSums | None:
-        on_one_host = place_on_host(self._addresses, self.index)[1] == self.size
-        if self._direct is None or not self.gather(np.array([on_one_host], np.uint8)).all():
+        if self._direct is None or who_failed(self.gather, self._on_one_host):
             return None
         return shared_memory.connect(self.index, self.gather)
 
@@ -156,7 +165,7 @@ class GrpcTransport:
         while True:
             self._posted = max(self._posted, self._received) + 1
             try:
-                _tf.context.context().set_config_key_value(f"tfdist/{self._posted}", event)
+                _tf.context.context().set_config_key_value(f"{self._prefix}/{self._posted}", event)
             except tf.errors.AlreadyExistsError:
                 continue
             except tf.errors.OpError as error:
@@ -165,7 +174,9 @@ class GrpcTransport:
 
     def receive(self) -> str:
         try:
-            event = _tf.context.context().get_config_key_value(f"tfdist/{self._received + 1}")
+            event = _tf.context.context().get_config_key_value(
+                f"{self._prefix}/{self._received + 1}"
+            )
         except tf.errors.OpError as error:
             raise EOFError from error
         self._received += 1
@@ -175,11 +186,12 @@ class GrpcTransport:
         return False
 
     def close(self, orderly: bool) -> None:
-        """TensorFlow stops its own server."""
+        if direct := vars(self).get("_direct"):  # TensorFlow's server stays until the exit.
+            direct.close()
 
 
 def _words(data: np.ndarray) -> np.ndarray:
-    """The collectives have no kernel for bytes."""
+    """Pads bytes to 64-bit words, as the collectives have no kernel for bytes."""
     if padding := -data.size % 8:
         data = np.concatenate([data, np.zeros(padding, np.uint8)])
     return data.view(np.int64)

@@ -1,25 +1,28 @@
 """Starts TensorFlow's collective server and its coordination service."""
 
 import re
-import time
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from strategies.cluster import ports
-from strategies.health import timeout
-from strategies.runtime import logs
+from strategies.health import reports
+from strategies.health.timeout import Deadline
+from strategies.runtime import signals
 from tfdist_values import _tf
 
-_OPERATION = "start-up"
 _LEADER = "/job:worker/replica:0/task:0"
 # The service cannot tell a pause from a death, so its heartbeat is left to our own checks.
 _NEVER_MS = 30 * 24 * 3600 * 1000
 
+# The cluster that the server belongs to. It cannot be stopped, and so outlives any process group.
+cluster: tuple[str, ...] = ()
+
 
 def start_server(addresses: Sequence[str], index: int, source: str, seconds: float) -> None:
     """Returns once every worker has started. Whatever their jobs, they are tasks of one here."""
-    context = _tf.context.context()
+    global cluster
+    context, deadline = _tf.context.context(), Deadline("start-up", seconds)
     if context._context_handle is not None:
         raise RuntimeError(
             "TensorFlow has already started, and its collectives can only be enabled before "
@@ -33,8 +36,9 @@ def start_server(addresses: Sequence[str], index: int, source: str, seconds: flo
             "use. End the process that holds it, which may be left from an earlier run or have "
             "the same task index, or choose another port (under Slurm, with TFDIST_BASE_PORT)."
         )
-    if index != 0:
-        _await_chief(addresses[0], seconds)
+    chief = addresses[0]
+    if index and (late := deadline.poll(lambda: ports.probe(chief), lambda: f"worker 0 ({chief})")):
+        raise tf.errors.DeadlineExceededError(None, None, late)
     task = f"/job:worker/task:{index}"
     context.configure_collective_ops(_LEADER, (), device_filters=(task,))
     context.configure_coordination_service(
@@ -55,28 +59,15 @@ def start_server(addresses: Sequence[str], index: int, source: str, seconds: flo
     )
     context.enable_collective_ops(server)
     try:
-        with ports.ctrl_c_kills(), ports.warn_if_slow(addresses):
+        with signals.ctrl_c_kills(), ports.warn_if_slow(addresses):
             context.ensure_initialized()
     except tf.errors.OpError as error:
-        raise _explained(error, addresses, index, seconds) from error
-
-
-def _await_chief(address: str, seconds: float) -> None:
-    start, warned = time.monotonic(), False
-    absent = f"worker 0 ({address})"
-    while not ports.probe(address):
-        waited = time.monotonic() - start
-        if waited > seconds:
-            message = timeout.expiry_message(seconds, _OPERATION, absent)
-            raise tf.errors.DeadlineExceededError(None, None, message)
-        if waited > timeout.WARN_AFTER_SECONDS and not warned:
-            logs.logger.warning(timeout.warning_message(waited, _OPERATION, absent))
-            warned = True
-        time.sleep(0.05)
+        raise _explained(error, addresses, index, deadline) from error
+    cluster = tuple(addresses)
 
 
 def _explained(
-    error: tf.errors.OpError, addresses: Sequence[str], index: int, seconds: float
+    error: tf.errors.OpError, addresses: Sequence[str], index: int, deadline: Deadline
 ) -> tf.errors.OpError:
     named = error.message.partition("timed out task names")[2].partition("Additional GRPC")[0]
     absent = {int(task) for task in re.findall(r"task:(\d+)", named)}
@@ -84,8 +75,8 @@ def _explained(
     if not absent:
         return error
     names = ", ".join(f"worker {worker} ({addresses[worker]})" for worker in sorted(absent))
-    message = timeout.expiry_message(seconds, _OPERATION, names)
-    logs.note_failure(index, min(absent), message)
+    message = deadline.message(names)
+    reports.note_failure(index, min(absent), message)
     return tf.errors.DeadlineExceededError(None, None, message)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import socket
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,12 +14,12 @@ from strategies.transport import grpc_start, mpi_start, tcp_start
 from strategies.transport.grpc import GrpcTransport
 from strategies.transport.process_group import ProcessGroup
 
-_groups: dict[str, ProcessGroup | None] = {}
-_server: tuple[str, ...] | None = None
+if TYPE_CHECKING:
+    from mpi4py.MPI import Comm
 
 
 def join(membership: Membership, seconds: float) -> ProcessGroup | None:
-    """Returns the link to the other workers, or None for a lone worker."""
+    """Returns the group of all workers, which it forms if need be, or None for a lone worker."""
     process_group = _join(membership, seconds)
     if process_group is None and membership.sign_of_peers:
         _warn_alone(membership.sign_of_peers)
@@ -45,52 +45,50 @@ def _join(membership: Membership, seconds: float) -> ProcessGroup | None:
     if alone:
         return None
     direct = tcp_start.is_wanted()
-    startup.note_joining(membership.index)
     addresses = start_server(membership, seconds)
-    if "collective" not in _groups:
-        _groups["collective"] = ProcessGroup(GrpcTransport(addresses, membership.index, direct))
-    return _groups["collective"]
+    return ProcessGroup.of_job("collective") or ProcessGroup(
+        GrpcTransport(addresses, membership.index, direct), seconds
+    )
 
 
 def has_peers() -> bool:
     """Whether this process has joined other workers."""
-    return any(_groups.values())
+    return bool(ProcessGroup.of_job("mpi") or ProcessGroup.of_job("collective"))
 
 
-def join_communicator(membership: Membership, seconds: float, comm: Any) -> ProcessGroup | None:
-    """Returns a new link to the other ranks of `comm`, or of the job if that is None."""
+def join_communicator(
+    membership: Membership, seconds: float, comm: "Comm | None"
+) -> ProcessGroup | None:
+    """Returns a new group of the ranks of `comm`, or of the whole job if that is None."""
     startup.note_joining(membership.index)
     transport = mpi_start.connect(membership, seconds, comm)
-    return ProcessGroup(transport) if transport.size > 1 else None
+    return ProcessGroup(transport, seconds, is_whole_job=comm is None) if transport else None
 
 
 def start_server(membership: Membership, seconds: float) -> tuple[str, ...]:
     """Starts TensorFlow's collective server, which NCCL needs too. Returns all addresses."""
-    global _server
-    if _server is None:
-        addresses, index = membership.addresses, membership.index
+    addresses, index = membership.addresses, membership.index
+    if not grpc_start.cluster:
+        startup.note_joining(index)
         if not addresses:
             addresses, index = _addresses_over_mpi(membership, seconds)
         grpc_start.start_server(addresses, index, membership.source, seconds)
-        _server = addresses
-    elif membership.addresses and membership.addresses != _server:
+    elif addresses and addresses != grpc_start.cluster:
         raise ValueError(
-            f"This process has joined the cluster {list(_server)} and cannot join another, but "
-            f"{membership.source} names {list(membership.addresses)}."
+            f"This process has joined the cluster {list(grpc_start.cluster)} and cannot join "
+            f"another, but {membership.source} names {list(addresses)}."
         )
-    return _server
+    return grpc_start.cluster
 
 
 def _over_mpi(membership: Membership, seconds: float) -> ProcessGroup | None:
-    if "mpi" not in _groups:
-        _groups["mpi"] = join_communicator(membership, seconds, None)
-    return _groups["mpi"]
+    return ProcessGroup.of_job("mpi") or join_communicator(membership, seconds, None)
 
 
 def _addresses_over_mpi(membership: Membership, seconds: float) -> tuple[tuple[str, ...], int]:
     process_group = _over_mpi(membership, seconds)
     assert process_group is not None
-    mine = f"{socket.gethostname()}:{ports.free_port()}".encode().ljust(320)
+    mine = f"{socket.gethostname()}:{ports.free_ports(1)[0]}".encode().ljust(320)
     with process_group.exchange("start-up", seconds) as transport:
         rows = transport.gather(np.frombuffer(mine, np.uint8))
     pairs = [row.tobytes().decode().strip().rsplit(":", 1) for row in rows]

@@ -4,7 +4,6 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from mpi4py import MPI
@@ -17,21 +16,24 @@ _SUBMITTED, _PUBLISHED = 1, 2
 
 
 class MpiTransport:
-    """Implements `Transport` on two communicators of its own: one for data, one for notices."""
+    """Implements `Transport` on two communicators of its own: one for data, one for events."""
 
     name = "mpi"
     call_cost = 1 << 20
 
-    def __init__(self, data: Any, notices: Any, on_close: Callable[[bool], None]) -> None:
-        self._comm, self._seen_events, self._on_close = data, notices, on_close
+    def __init__(self, data: MPI.Comm, events: MPI.Comm, on_close: Callable[[bool], None]) -> None:
+        self._comm, self._events, self._on_close = data, events, on_close
         self.index, self.size = data.rank, data.size
         self._error: Exception | None = None
         self._tags, self._extremes = np.empty(2, np.int64), np.empty(2, np.int64)
         self._event_lock = threading.Lock()
-        self._sends: list[Any] = []
+        self._sends: list[MPI.Request] = []
         self._last_event = 0.0
         self._posted = threading.Event()
         self._closed = False
+
+    def route(self) -> str:
+        return "MPI"
 
     def begin(self, tag: int, on_mismatch: Callable[[], None]) -> None:
         self._tags[0], self._tags[1] = tag, -tag
@@ -66,7 +68,7 @@ class MpiTransport:
             self._wait(self._comm.Ibcast(data[start : start + _BROADCAST_BYTES], root))
         return data
 
-    def _wait(self, *requests: Any, spin: float = 0.001) -> None:
+    def _wait(self, *requests: MPI.Request, spin: float = 0.001) -> None:
         """Polls flat out for `spin` seconds, and after that leaves the core to the computation."""
         relax_at = time.monotonic() + spin
         try:
@@ -93,7 +95,7 @@ class MpiTransport:
         self._posted.set()
 
     def receive(self) -> str:
-        """Rank 0 also passes on what the ranks submit, which puts all notices in one order."""
+        """Returns the next event. Rank 0 also passes on all that are posted, in one order."""
         while True:
             with self._event_lock:
                 while self.index == 0 and (submitted := self._poll(_SUBMITTED)) is not None:
@@ -112,16 +114,15 @@ class MpiTransport:
     def _send(self, data: bytes, rank: int, tag: int) -> None:
         if self._closed or MPI.Is_finalized():
             raise EOFError
-        self._sends.append(self._seen_events.Isend([data, MPI.BYTE], rank, tag))
+        self._sends.append(self._events.Isend([data, MPI.BYTE], rank, tag))
 
     def _poll(self, tag: int) -> bytes | None:
         if self._closed or MPI.Is_finalized():
             raise EOFError
         status = MPI.Status()
         # The first probe may only make the progress that lets the second one match.
-        message = self._seen_events.Improbe(
-            MPI.ANY_SOURCE, tag, status
-        ) or self._seen_events.Improbe(MPI.ANY_SOURCE, tag, status)
+        probes = (self._events.Improbe(MPI.ANY_SOURCE, tag, status) for _ in range(2))
+        message = next(filter(None, probes), None)
         if not message:
             return None
         data = bytearray(status.Get_count())
@@ -138,4 +139,4 @@ class MpiTransport:
 
 
 # MPI may still write to the arrays that an unfinished request keeps alive.
-_abandoned: list[Any] = []
+_abandoned: list[MPI.Request] = []

@@ -7,28 +7,71 @@ import re
 import sys
 import threading
 import time
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
 from strategies.cluster.discovery import require_mpi4py
 from strategies.cluster.membership import Membership
-from strategies.cluster.ports import ctrl_c_kills
-from strategies.health import startup, timeout
-from strategies.runtime import logs
+from strategies.health import reports, startup
+from strategies.health.timeout import Deadline
+from strategies.runtime import logs, signals
 from strategies.transport.base import Transport
 
-_OPERATION = "start-up"
-_orderly = True
-_exit_arranged = False
+if TYPE_CHECKING:
+    from mpi4py.MPI import Comm
 
 
-def connect(membership: Membership, seconds: float, comm: Any = None) -> Transport:
-    """Returns a transport over `comm`, or over all ranks."""
+class _Session:
+    """MPI from its start to its end, which come once in a process."""
+
+    def __init__(self, membership: Membership, seconds: float) -> None:
+        self.mpi = _load()
+        self._orderly, self._started_here = True, not self.mpi.Is_initialized()
+        if self._started_here:
+            _initialize(self.mpi, membership, seconds)
+        atexit.register(self._finalize)
+
+    def note_exit(self, orderly: bool) -> None:
+        self._orderly = self._orderly and orderly
+
+    def duplicate(self, comm: "Comm", seconds: float) -> "Comm":
+        copy, request = comm.Idup()
+        late = Deadline("start-up", seconds).poll(
+            request.Test, lambda: _either(startup.not_joined(comm.rank, comm.size)), 0.001
+        )
+        if late:
+            self.note_exit(orderly=False)
+            raise tf.errors.DeadlineExceededError(None, None, late)
+        return copy
+
+    def _finalize(self) -> None:
+        if self._orderly:
+            if self._started_here and not self.mpi.Is_finalized():
+                self.mpi.Finalize()
+        elif not (self._started_here and reports.launcher_folder()):
+            # mpi4py's MPI_Finalize would wait for stuck ranks, and if the first rank to exit
+            # without it returns 0, so does mpiexec. `tfdist run` finds the exit code by itself.
+            from mpi4py.run import set_abort_status
+
+            set_abort_status(1)
+
+
+_session: _Session | None = None
+
+
+def connect(membership: Membership, seconds: float, comm: "Comm | None") -> Transport | None:
+    """Returns a transport over `comm` or else over all ranks, or None if there is only one."""
+    global _session
     require_mpi4py()
-    mpi = _initialize(membership, seconds)
-    from strategies.transport.mpi import MpiTransport
-
+    session = _session = _session or _Session(membership, seconds)
+    mpi = session.mpi
+    if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
+        raise RuntimeError(
+            "MPI was started without MPI_THREAD_MULTIPLE, which the fault checks need. Leave "
+            "mpi4py.rc.thread_level at its default, or use an MPI that is built with threads."
+        )
     if comm is None:
         comm = mpi.COMM_WORLD
         if comm.size < membership.size and membership.size_is_known:
@@ -37,7 +80,12 @@ def connect(membership: Membership, seconds: float, comm: Any = None) -> Transpo
                 f"{comm.size}, so each would train alone. Use the mpiexec that belongs to "
                 f"mpi4py's library ({' '.join(mpi.Get_library_version().split()[:3])})."
             )
-    return MpiTransport(_duplicate(comm, seconds), _duplicate(comm, seconds), _note_exit)
+    if comm.size == 1:
+        return None
+    from strategies.transport.mpi import MpiTransport
+
+    data, events = session.duplicate(comm, seconds), session.duplicate(comm, seconds)
+    return MpiTransport(data, events, session.note_exit)
 
 
 def can_reach_launcher() -> bool:
@@ -51,7 +99,7 @@ def can_reach_launcher() -> bool:
     return not (lacks_pmix and "PMIX_RANK" in os.environ)
 
 
-def _load() -> Any:
+def _load() -> ModuleType:
     """Returns mpi4py's module, without starting MPI."""
     import mpi4py
 
@@ -62,38 +110,20 @@ def _load() -> Any:
     return MPI
 
 
-def _initialize(membership: Membership, seconds: float) -> Any:
-    global _exit_arranged
-    mpi = _load()
-    if not mpi.Is_initialized():
-        # UCX keeps a note of all memory that is unmapped, as Python's stack is after each callback.
-        os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "64M")
-        started = threading.Event()
-        threading.Thread(target=_guard, args=(started, membership, seconds), daemon=True).start()
-        with ctrl_c_kills():
-            _init_releasing_the_gil(mpi)
-        started.set()
-        logs.note_mpi_files()
-        atexit.register(_finalize, mpi, started_here=True)
-    elif not _exit_arranged:
-        atexit.register(_finalize, mpi, started_here=False)
-    _exit_arranged = True
-    if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
-        raise RuntimeError(
-            "MPI was started without MPI_THREAD_MULTIPLE, which the fault checks need. Leave "
-            "mpi4py.rc.thread_level at its default, or use an MPI that is built with threads."
-        )
-    return mpi
-
-
-def _init_releasing_the_gil(mpi: Any) -> None:
-    """mpi4py's own call holds the GIL, which would stop the thread that keeps the deadline."""
-    try:
-        init = ctypes.CDLL(mpi.__file__).MPI_Init_thread
-    except (OSError, AttributeError):
-        mpi.Init_thread(mpi.THREAD_MULTIPLE)
-    else:
-        init(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int()))
+def _initialize(mpi: ModuleType, membership: Membership, seconds: float) -> None:
+    # UCX keeps a note of all memory that is unmapped, as Python's stack is after each callback.
+    os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "64M")
+    started = threading.Event()
+    threading.Thread(target=_guard, args=(started, membership, seconds), daemon=True).start()
+    with signals.ctrl_c_kills():
+        try:
+            init = ctypes.CDLL(mpi.__file__).MPI_Init_thread
+        except (OSError, AttributeError):
+            mpi.Init_thread(mpi.THREAD_MULTIPLE)
+        else:  # mpi4py's own call holds the GIL, which would stop the guard.
+            init(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int()))
+    started.set()
+    reports.note_mpi_files()
 
 
 def _guard(started: threading.Event, membership: Membership, seconds: float) -> None:
@@ -102,16 +132,12 @@ def _guard(started: threading.Event, membership: Membership, seconds: float) -> 
     def absent() -> list[int]:
         return startup.not_joined(membership.index, membership.size)
 
-    first_wait = min(seconds, timeout.WARN_AFTER_SECONDS)
-    if started.wait(first_wait):
-        return
-    if first_wait < seconds:
-        logs.logger.warning(timeout.warning_message(first_wait, _OPERATION, _either(absent())))
-    if started.wait(seconds - first_wait):
-        return
-    missing = absent()
-    message = timeout.expiry_message(seconds, _OPERATION, _either(missing))
-    logs.note_failure(membership.index, missing[0] if len(missing) == 1 else None, message)
+    if late := Deadline("start-up", seconds).poll(started.is_set, lambda: _either(absent())):
+        _give_up(membership.index, absent(), late)
+
+
+def _give_up(index: int, absent: list[int], message: str) -> None:
+    reports.note_failure(index, absent[0] if len(absent) == 1 else None, message)
     logs.logger.error("DeadlineExceededError: %s", message)
     time.sleep(1)  # Lets the other ranks say so too, before mpiexec ends them.
     os._exit(1)
@@ -119,33 +145,3 @@ def _guard(started: threading.Event, membership: Membership, seconds: float) -> 
 
 def _either(workers: list[int]) -> str:
     return ("one or more of " if len(workers) > 1 else "") + logs.name_all("worker", workers)
-
-
-def _duplicate(comm: Any, seconds: float) -> Any:
-    copy, request = comm.Idup()
-    deadline = time.monotonic() + seconds
-    while not request.Test():
-        if time.monotonic() > deadline:
-            _note_exit(orderly=False)
-            absent = _either(startup.not_joined(comm.rank, comm.size))
-            message = timeout.expiry_message(seconds, _OPERATION, absent)
-            raise tf.errors.DeadlineExceededError(None, None, message)
-        time.sleep(0.001)
-    return copy
-
-
-def _note_exit(orderly: bool) -> None:
-    global _orderly
-    _orderly = _orderly and orderly
-
-
-def _finalize(mpi: Any, started_here: bool) -> None:
-    if _orderly:
-        if started_here and not mpi.Is_finalized():
-            mpi.Finalize()
-    elif not (started_here and logs.launcher_folder()):
-        # mpi4py's MPI_Finalize would wait for stuck ranks, and if the first rank to exit without
-        # it returns 0, so does mpiexec. `tfdist run` finds the exit code by itself.
-        from mpi4py.run import set_abort_status
-
-        set_abort_status(1)

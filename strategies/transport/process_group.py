@@ -8,56 +8,96 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import tensorflow as tf
 
-from strategies.transport.election import Election
-from strategies.health import watchdog
+from strategies.health import reports, watchdog
 from strategies.health.event_log import Event, EventLog
-from strategies.health.messages import VARIABLE_CREATION, describe
+from strategies.health.events import Departure
+from strategies.health.messages import VARIABLE_CREATION, describe, excerpt
 from strategies.health.monitor import Monitor, Wait
-from strategies.runtime import logs
+from strategies.transport import grpc_start
 from strategies.transport.base import Transport
 from strategies.transport.callers import Callers
+from strategies.transport.election import Election
 
 _GRACE_SECONDS = 3.0
+_T = TypeVar("_T")
+
+
+class DeferredExchanges(Protocol):
+    """Exchanges that were put off, and that must keep their place in the order."""
+
+    def before_exchange(self) -> None:
+        """Makes them now."""
+
+
+class _LastEvent(Event):
+    """Ends its sender's event log. A thread still blocked in TensorFlow can crash the exit."""
 
 
 class ProcessGroup:
-    """Shared by all strategies over the same workers, so that their exchanges have one order."""
+    """Owns the transport, its health checks, and all that the layers above keep about the job.
 
-    def __init__(self, transport: Transport) -> None:
-        self.transport = transport
+    All strategies over the same workers share one, so that their exchanges have one order. It is
+    closed when the process exits, if not before.
+
+    Attributes:
+        deferred: What goes ahead of every exchange.
+        uses_device_collectives: Whether a failure must abort TensorFlow's collectives too.
+    """
+
+    _open: ClassVar[list["ProcessGroup"]] = []
+
+    def __init__(self, transport: Transport, seconds: float, is_whole_job: bool = True) -> None:
+        self.transport, self._seconds, self._is_whole_job = transport, seconds, is_whole_job
         self._events = EventLog(transport)
-        self.monitor = Monitor(transport, self._events)
+        self.monitor = Monitor(transport, self._events, self._interrupt)
         self.election = Election(transport, self._events, self.monitor)
-        self.before_exchange: Callable[[], None] | None = None
         self.callers = Callers()
+        self.deferred: DeferredExchanges | None = None
+        self.uses_device_collectives = self.is_closed = False
+        self._attachments: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
         self._pid = os.getpid()
-        self._gone = False
-        self._events.on("left", self._note_departure)
-        self._events.on("gone", self._note_gone)
+        self._events.subscribe(_LastEvent, self._note_last_event)
         self._events.start()
         watchdog.watch(self.monitor)
-        if not _groups:
-            atexit.register(_leave_all)
-        _groups.append(self)
+        if not self._open:
+            atexit.register(self._close_all)
+        self._open.append(self)
+
+    @classmethod
+    def of_job(cls, transport: str) -> "ProcessGroup | None":
+        """Returns the open group of all workers over the transport of that name, if any."""
+        groups = (group for group in cls._open if group._is_whole_job)
+        return next((group for group in groups if group.transport.name == transport), None)
+
+    def attachment(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """Returns what `make` returned at the first call with `key`. It is kept until `close`."""
+        if key not in self._attachments:
+            self._attachments[key] = make()
+        return self._attachments[key]
 
     @contextlib.contextmanager
     def exchange(self, signature: str, seconds: float, detail: str = "") -> Iterator[Transport]:
         """Yields the transport for one collective, with the peers that have the same signature."""
-        monitor = self.monitor
+        monitor, self._seconds = self.monitor, seconds
         if signature != VARIABLE_CREATION:  # Whichever thread first needs a value sends them all.
             signature += self.callers.name()
-        with self.callers.turn.held(), self._lock:
-            if self.before_exchange is not None:
-                self.before_exchange()
+        with self.callers.exclusive.held(), self._lock:
+            if self.deferred is not None:
+                self.deferred.before_exchange()
             if monitor.failure is not None:
                 raise monitor.failure
-            tag = _digest(signature) + monitor.failed_steps
-            wait = monitor.wait = Wait(monitor.exchanges + 1, tag, signature + detail, seconds)
+            if self.is_closed:
+                raise RuntimeError(f"This worker has left the job, so it cannot run {signature}.")
+            tag, text = _digest(signature) + monitor.failed_steps, signature + detail
+            wait = monitor.wait = Wait(
+                excerpt(text, 0), seconds, number=monitor.exchanges + 1, tag=tag, signature=text
+            )
             try:
                 self.transport.begin(tag, monitor.announce)
                 yield self.transport
@@ -73,63 +113,73 @@ class ProcessGroup:
             finally:
                 monitor.wait = None
 
-    def _note_departure(self, event: Event) -> None:
-        self.monitor.departures[event["worker"]] = event
+    def close(self) -> None:
+        """Leaves the group, and ends its threads and connections. A second call does nothing.
 
-    def _note_gone(self, event: Event) -> None:
-        # A thread still blocked inside TensorFlow when Python ends can crash the process.
-        if event["worker"] == self.transport.index:
-            self._gone = True
+        A worker that still needs this one fails. Under MPI it waits until all have left. If all
+        close a group that has not failed, they can form another.
+        """
+        if not self.is_closed:
+            self._announce_departure(None)
+            self._leave(raised=False)
+
+    @classmethod
+    def _close_all(cls) -> None:
+        error = getattr(sys, "last_value", None)
+        # An interactive session keeps the last error that it showed, long after it was dealt with.
+        cause = None if error is None or hasattr(sys, "ps1") else describe(error)
+        groups = [group for group in cls._open if group._pid == os.getpid()]
+        for group in groups:  # First in all, as a peer may wait for it in any.
+            group._announce_departure(cause)
+        for group in groups:
+            group._leave(raised=cause is not None)
+
+    def _interrupt(self, failure: Exception) -> None:
+        self.transport.interrupt(failure)
+        if self.uses_device_collectives:
+            grpc_start.abort(failure)
+
+    def _note_last_event(self, event: _LastEvent) -> None:
+        if event.worker == self.transport.index:
             self._events.close()
 
-    def _say_goodbye(self, cause: str | None) -> None:
+    def _announce_departure(self, cause: str | None) -> None:
+        self.is_closed = True
         if cause is not None:
             me = self.transport.index
-            logs.note_failure(me, me, f"worker {me} raised {cause}")
-        self._events.post("left", exchanges=self.monitor.exchanges, cause=cause)
+            reports.note_failure(me, me, f"worker {me} raised {cause}")
+        self._events.post(Departure(self.monitor.exchanges, cause))
+
+    def _remaining(self) -> list[int]:
+        return [w for w in range(self.transport.size) if w not in self.monitor.departures]
 
     def _survivors_have_left(self) -> bool:
-        """The worker at fault may never answer, and without the chief no notice arrives."""
+        """The worker at fault may never answer, and without the chief no event arrives."""
         culprit = self.monitor.culprit
-        if culprit == 0 and self.transport.index != 0:
-            return True
-        return all(w == culprit or w in self.monitor.departures for w in range(self.transport.size))
+        return (culprit == 0 and self.transport.index != 0) or self._remaining() in ([], [culprit])
 
     def _leave(self, raised: bool) -> None:
-        monitor = self.monitor
-
-        def all_left() -> bool:
-            return len(monitor.departures) == self.transport.size
-
-        if self.transport.must_outlast_peers() and not raised:
-            while self._events.is_open and not (all_left() or monitor.failure):
-                self._events.wait_until(all_left, 0.2)
-        # Time for the others to read the notices, and after a failure to say what happened.
+        monitor, events, transport = self.monitor, self._events, self.transport
+        if transport.must_outlast_peers() and not raised:
+            while events.is_open and self._remaining() and not monitor.failure:
+                events.wait_until(lambda: not self._remaining(), 0.2)
+        # Time for the others to read the events, and after a failure to say what happened.
         troubled = raised or monitor.failure is not None
         if troubled:
-            self._events.wait_until(self._survivors_have_left, _GRACE_SECONDS)
-        if troubled or self.transport.index == 0:
-            self._events.wait_until(all_left, 1.0)
-        if not self.transport.must_outlast_peers():
-            self._events.post("gone")
-            self._events.wait_until(lambda: self._gone, 1.0)
-        elif self.transport.index == 0:
-            time.sleep(0.02)  # The last notices are still being passed on.
-        self.transport.close(orderly=all_left() and monitor.failure is None)
-
-
-_groups: list[ProcessGroup] = []
-
-
-def _leave_all() -> None:
-    error = getattr(sys, "last_value", None)
-    # An interactive session keeps the last error that it showed, long after it was dealt with.
-    cause = None if error is None or hasattr(sys, "ps1") else describe(error)
-    groups = [process_group for process_group in _groups if process_group._pid == os.getpid()]
-    for process_group in groups:
-        process_group._say_goodbye(cause)
-    for process_group in groups:
-        process_group._leave(raised=cause is not None)
+            events.wait_until(self._survivors_have_left, _GRACE_SECONDS)
+        if troubled or transport.index == 0:
+            events.wait_until(lambda: not self._remaining(), 1.0)
+        if not transport.must_outlast_peers():
+            events.post(_LastEvent())
+            events.wait_until(lambda: not events.is_open, 1.0)
+        elif transport.index == 0:
+            time.sleep(0.02)  # The last events are still being passed on.
+        transport.close(orderly=not self._remaining() and monitor.failure is None)
+        events.close()
+        watchdog.unwatch(monitor)
+        self._open.remove(self)
+        self._attachments.clear()
+        self.deferred = None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -24,7 +24,7 @@ def sum_on_ring(array: np.ndarray, index: int, size: int, pass_on: PassOn) -> np
 def _go_round(
     source: np.ndarray, result: np.ndarray, index: int, size: int, pass_on: PassOn
 ) -> None:
-    """Each segment gains a worker's share on each hop, and then goes round once more, whole."""
+    """Each segment gains a worker's part on each hop, and then goes round once more, whole."""
     ends = [source.size * worker // size for worker in range(size + 1)]
     segments = [slice(*pair) for pair in itertools.pairwise(ends)]
     segments = segments[index::-1] + segments[:index:-1]

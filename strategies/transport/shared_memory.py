@@ -12,66 +12,65 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from strategies.transport import buffers
+from strategies.transport.base import Gather, gather_numbers, who_failed
 
-_BOARD_BYTES = 4 << 20
+_BLOCK_BYTES = 4 << 20
 
 
 class SharedSums:
-    """Each worker writes only its own board, which has a cell for every worker.
+    """Sums arrays in blocks of memory: one for each worker, with a cell for every worker.
 
-    It leaves in each other worker's cell the part that that one is to add up, and in its own cell
-    the sum of its own part. All meet after each of the two steps, which is enough to keep a cell
-    from being written while it is read.
+    A worker writes only its own block. It leaves in each other worker's cell the part that that
+    one is to add up, and in its own cell the sum of its own part. A barrier after each of the two
+    steps keeps a cell from being written while it is read.
     """
 
-    def __init__(self, boards: Sequence[np.ndarray], index: int) -> None:
-        cell_bytes = _BOARD_BYTES // (len(boards) * buffers.ALIGNMENT) * buffers.ALIGNMENT
-        self._boards = [b[: len(boards) * cell_bytes].reshape(len(boards), -1) for b in boards]
+    def __init__(self, blocks: Sequence[np.ndarray], index: int) -> None:
+        cell_bytes = _BLOCK_BYTES // (len(blocks) * buffers.ALIGNMENT) * buffers.ALIGNMENT
+        self._blocks = [b[: len(blocks) * cell_bytes].reshape(len(blocks), -1) for b in blocks]
         self._index = index
 
-    def sum(self, array: np.ndarray, meet: Callable[[], object]) -> np.ndarray:
-        """`meet` returns once every worker has called it."""
+    def sum(self, array: np.ndarray, barrier: Callable[[], object]) -> np.ndarray:
+        """Returns the sum. `barrier` returns once every worker has called it."""
         result = buffers.take(array.size, array.dtype)
-        boards = [board.view(array.dtype) for board in self._boards]
-        me, workers = self._index, range(len(boards))
+        blocks = [block.view(array.dtype) for block in self._blocks]
+        me, workers = self._index, range(len(blocks))
         others = [worker for worker in workers if worker != me]
-        for start in range(0, array.size, boards[me].size):
-            length = min(boards[me].size, array.size - start)
-            ends = [start + length * worker // len(boards) for worker in range(len(boards) + 1)]
+        for start in range(0, array.size, blocks[me].size):
+            length = min(blocks[me].size, array.size - start)
+            ends = [start + length * worker // len(blocks) for worker in range(len(blocks) + 1)]
             parts = [array[ends[worker] : ends[worker + 1]] for worker in workers]
             for worker in others:
-                boards[me][worker, : parts[worker].size] = parts[worker]
-            meet()
+                blocks[me][worker, : parts[worker].size] = parts[worker]
+            barrier()
             total, size = parts[me], parts[me].size
             for worker in others:
-                total = buffers.add(total, boards[worker][me, :size], out=boards[me][me, :size])
-            meet()
+                total = buffers.add(total, blocks[worker][me, :size], out=blocks[me][me, :size])
+            barrier()
             for worker, part in enumerate(parts):
-                result[ends[worker] : ends[worker + 1]] = boards[worker][worker, : part.size]
+                result[ends[worker] : ends[worker + 1]] = blocks[worker][worker, : part.size]
         return result
 
 
-def connect(index: int, gather: Callable[[np.ndarray], np.ndarray]) -> SharedSums | None:
-    """Called by every worker. Returns None to all unless each can open all the others' boards."""
-    token, memory, boards = secrets.randbits(62), -1, []
+def connect(index: int, gather: Gather) -> SharedSums | None:
+    """Called by every worker. Returns None to all unless each can open all the others' blocks."""
+    token, memory, blocks = secrets.randbits(62), -1, []
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, AttributeError):  # Only Linux has it.
             memory = os.memfd_create(f"tfdist-{token}")
             stack.callback(os.close, memory)
-            os.ftruncate(memory, _BOARD_BYTES)
-        offer = np.array([os.getpid(), memory, token], np.int64)
-        offers = gather(offer.view(np.uint8)).view(np.int64).tolist()
+            os.ftruncate(memory, _BLOCK_BYTES)
+        offers = gather_numbers(gather, os.getpid(), memory, token)
         with contextlib.suppress(OSError, ValueError):  # As between containers, or users.
             for worker, (pid, their_memory, their_token) in enumerate(offers):
-                boards.append(_map(f"/proc/{pid}/fd/{their_memory}", their_token, worker == index))
-        agreed = gather(np.array([len(boards) == len(offers)], np.uint8)).all()
-    return SharedSums(boards, index) if agreed else None
+                blocks.append(_map(f"/proc/{pid}/fd/{their_memory}", their_token, worker == index))
+        return None if who_failed(gather, len(blocks) == len(offers)) else SharedSums(blocks, index)
 
 
 def _map(path: str, token: int, writable: bool) -> np.ndarray:
-    """The token shows that the path leads to the worker, and not to another process with its id."""
+    """Maps a block, if the token shows that it is a worker's and not another process's."""
     if not os.readlink(path).startswith(f"/memfd:tfdist-{token} "):
         raise FileNotFoundError(path)
     with open(path, "r+b" if writable else "rb", buffering=0) as file:
         access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        return np.frombuffer(mmap.mmap(file.fileno(), _BOARD_BYTES, access=access), np.uint8)
+        return np.frombuffer(mmap.mmap(file.fileno(), _BLOCK_BYTES, access=access), np.uint8)

@@ -18,7 +18,7 @@ _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 def distances(size: int) -> list[int]:
-    """How far ahead the workers are that each one sends to: 1, 2, 4 and so on."""
+    """Returns how far ahead the workers are that each one sends to: 1, 2, 4 and so on."""
     return [1 << power for power in range((size - 1).bit_length())]
 
 
@@ -60,6 +60,10 @@ class Sockets:
             self._pass_on(distance, tag, data if gives else nothing, data if gets else nothing)
         return data
 
+    def close(self) -> None:
+        for connection in (*self._outgoing.values(), *self._incoming.values()):
+            connection.close()
+
     def _pass_on(self, distance: int, tag: int, outgoing: np.ndarray, incoming: np.ndarray) -> None:
         self._check()
         header = bytearray(_HEADER.size)
@@ -76,7 +80,7 @@ class Sockets:
     def _transfer(
         self, distance: int, unsent: list[memoryview], unfilled: list[memoryview]
     ) -> None:
-        """Sends and receives by turns, or all workers would fill their buffers and then wait."""
+        """Sends and receives alternately, or all workers would fill their buffers and then wait."""
         ahead, behind = self._outgoing[distance], self._incoming[distance]
         while True:
             if unsent:
@@ -112,7 +116,7 @@ def _receive(connection: socket.socket, parts: list[memoryview]) -> int:
 
 
 def _after(count: int, parts: list[memoryview]) -> list[memoryview]:
-    """What is left of the parts after their first `count` bytes."""
+    """Returns what is left of the parts after their first `count` bytes."""
     while parts and count >= len(parts[0]):
         count, parts = count - len(parts[0]), parts[1:]
     return [parts[0][count:], *parts[1:]] if parts else []

@@ -1,4 +1,4 @@
-"""Opens the workers' direct connections. Each listens only until its peers have called."""
+"""Opens the workers' direct connections. Each listens only until its peers have connected."""
 
 import contextlib
 import os
@@ -8,15 +8,14 @@ import struct
 import time
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from strategies.cluster.addresses import is_loopback, split_address
 from strategies.runtime import logs
+from strategies.transport.base import Gather, gather_numbers, who_failed
 from strategies.transport.tcp import Sockets, distances
 
 _SECONDS = 3.0  # What a firewall that drops the calls costs, once.
 _KEEP_ALIVE_SECONDS = 60  # Address translators forget a connection that is idle for minutes.
-_GREETING = struct.Struct("<2q")  # The listener's token, and how far behind it the caller is.
+_HANDSHAKE = struct.Struct("<2q")  # The listener's token, and how far behind it the caller is.
 
 
 def is_wanted() -> bool:
@@ -27,11 +26,7 @@ def is_wanted() -> bool:
 
 
 def connect(
-    addresses: Sequence[str],
-    index: int,
-    wanted: bool,
-    gather: Callable[[np.ndarray], np.ndarray],
-    check: Callable[[], None],
+    addresses: Sequence[str], index: int, wanted: bool, gather: Gather, check: Callable[[], None]
 ) -> Sockets | None:
     """Called by every worker. Returns None to all unless each wants and gets its connections."""
     size, token = len(addresses), secrets.randbits(62)
@@ -39,14 +34,14 @@ def connect(
     incoming: dict[int, socket.socket] = {}
 
     def all_have(connections: dict[int, socket.socket]) -> bool:
-        complete = gather(np.array([len(connections) == len(distances(size))], np.uint8))
-        if index == 0 and not complete.all():
+        failed = who_failed(gather, len(connections) == len(distances(size)))
+        if failed and index == 0:
             logs.logger.warning(
                 "worker %d could not connect directly to the others, so all use gRPC, which is "
                 "slower. Let the workers reach each other on any port, or set TFDIST_DIRECT=0.",
-                complete.argmin(),
+                failed[0],
             )
-        return bool(complete.all())
+        return not failed
 
     with contextlib.ExitStack() as listening, contextlib.ExitStack() as unless_agreed:
         port = 0
@@ -54,24 +49,24 @@ def connect(
             if wanted:
                 listener = listening.enter_context(_listen(addresses[index]))
                 port = listener.getsockname()[1]
-        offers = gather(np.array([wanted, port, token], np.int64).view(np.uint8)).view(np.int64)
-        if not offers[:, 0].all():
+        offers = gather_numbers(gather, wanted, port, token)
+        if not all(offer[0] for offer in offers):
             return None
         with contextlib.suppress(OSError):
             for distance in distances(size):
                 worker = (index + distance) % size
-                _, their_port, their_token = offers[worker].tolist()
+                _, their_port, their_token = offers[worker]
                 endpoint = _host(addresses[worker]), their_port
                 call = unless_agreed.enter_context(socket.create_connection(endpoint, _SECONDS))
-                call.sendall(_GREETING.pack(their_token, distance))
+                call.sendall(_HANDSHAKE.pack(their_token, distance))
                 outgoing[distance] = _tuned(call)
         if not all_have(outgoing):
             return None
         with contextlib.suppress(OSError):  # A proxy may have taken a call and not passed it on.
             deadline = time.monotonic() + _SECONDS
             while len(incoming) < len(outgoing):
-                if answered := _answer(listener, token, deadline):
-                    incoming[answered[0]] = _tuned(unless_agreed.enter_context(answered[1]))
+                if accepted := _accept(listener, token, deadline):
+                    incoming[accepted[0]] = _tuned(unless_agreed.enter_context(accepted[1]))
         if not all_have(incoming):
             return None
         unless_agreed.pop_all()
@@ -83,7 +78,7 @@ def _host(address: str) -> str:
 
 
 def _listen(address: str) -> socket.socket:
-    """Any other name may lead to one interface here, and to another from the peers."""
+    """Listens on loopback, or else everywhere: a name may lead the peers to any interface."""
     if is_loopback(address):
         family = socket.AF_INET6 if address.startswith("[") else socket.AF_INET
         return socket.create_server((_host(address), 0), family=family)
@@ -92,7 +87,7 @@ def _listen(address: str) -> socket.socket:
     return socket.create_server(("", 0))
 
 
-def _answer(
+def _accept(
     listener: socket.socket, token: int, deadline: float
 ) -> tuple[int, socket.socket] | None:
     """Returns the next caller's distance and connection, or None for a stranger."""
@@ -100,7 +95,7 @@ def _answer(
     call = listener.accept()[0]
     call.settimeout(max(deadline - time.monotonic(), 0))
     with contextlib.suppress(OSError, struct.error):
-        shown, distance = _GREETING.unpack(call.recv(_GREETING.size))
+        shown, distance = _HANDSHAKE.unpack(call.recv(_HANDSHAKE.size))
         if shown == token:
             return distance, call
     call.close()

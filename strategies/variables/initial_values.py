@@ -8,8 +8,6 @@ batch may hold variables that it has not created yet, which then wait for it.
 import collections
 import dataclasses
 import json
-import weakref
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -20,6 +18,7 @@ from strategies.health.messages import VARIABLE_CREATION
 from strategies.runtime import graphs
 from strategies.transport import buffers
 from strategies.transport.process_group import ProcessGroup
+from tfdist_values import MirroredVariable
 
 _BATCH_BYTES = 4 << 20
 
@@ -39,17 +38,19 @@ class _Entry:
 
 
 class InitialValues:
-    """One for each link, whatever the number of strategies."""
+    """The variables of all strategies over one process group that await the chief's value."""
 
     def __init__(self, workers: Workers, process_group: ProcessGroup) -> None:
         self._workers, self._process_group = workers, process_group
-        self._pending: collections.deque[tuple[_Entry, Any, tf.Tensor]] = collections.deque()
+        self._pending: collections.deque[tuple[_Entry, MirroredVariable, tf.Tensor]] = (
+            collections.deque()
+        )
         self._received: collections.deque[tuple[_Entry, np.ndarray]] = collections.deque()
         self._busy = False
-        process_group.before_exchange = self._before_exchange
+        process_group.deferred = self
         graphs.before_execution.add(self)
 
-    def add(self, variable: Any, value: tf.Tensor) -> None:
+    def add(self, variable: MirroredVariable, value: tf.Tensor) -> None:
         entry = _Entry(variable.name.removesuffix(":0"), value.dtype.name, value.shape.as_list())
         self._pending.append((entry, variable, value))
         if self._workers.index != 0:
@@ -57,6 +58,7 @@ class InitialValues:
             self._apply_received()
 
     def flush(self) -> None:
+        """Sends or receives the values of all variables that wait."""
         if self._busy or not self._pending:
             return
         self._busy = True
@@ -69,7 +71,8 @@ class InitialValues:
             self._busy = False
             buffers.release()
 
-    def _before_exchange(self) -> None:
+    def before_exchange(self) -> None:
+        """Implements `DeferredExchanges`."""
         self.flush()
         if self._received and not self._busy:
             raise self._unlike(self._workers.index, self._received[0][0], None)
@@ -110,9 +113,9 @@ class InitialValues:
                 raise self._unlike(self._workers.index, chiefs, mine)
             with tf.init_scope():
                 value = tf.constant(array, variable.dtype)
-                for component, share in zip(variable._values, variable._shares(value), strict=True):
+                for component in variable._values:
                     with tf.device(component.device):
-                        component.assign(share, read_value=False)
+                        component.assign(value, read_value=False)
 
     def _unlike(self, worker: int, chiefs: _Entry, other: _Entry | None) -> Exception:
         self._pending.clear()
@@ -126,13 +129,10 @@ class InitialValues:
         )
 
 
-_by_group: "weakref.WeakKeyDictionary[ProcessGroup, InitialValues]" = weakref.WeakKeyDictionary()
-
-
 def initial_values_of(workers: Workers) -> InitialValues | None:
-    if workers.process_group is not None and workers.process_group not in _by_group:
-        _by_group[workers.process_group] = InitialValues(workers, workers.process_group)
-    return None if workers.process_group is None else _by_group[workers.process_group]
+    """Returns the one that belongs to the workers' process group, or None for a lone worker."""
+    group = workers.process_group
+    return group.attachment(InitialValues, lambda: InitialValues(workers, group)) if group else None
 
 
 def _numpy_dtype(entry: _Entry) -> np.dtype:
@@ -140,7 +140,7 @@ def _numpy_dtype(entry: _Entry) -> np.dtype:
 
 
 def _batches(entries: list[_Entry]) -> list[list[int]]:
-    """Positions of the values to send, in groups that bound the extra memory."""
+    """Returns the positions of the values to send, in groups that bound the extra memory."""
     batches: list[list[int]] = []
     filled = _BATCH_BYTES
     for position, entry in enumerate(entries):

@@ -13,7 +13,7 @@ import psutil
 import tensorflow as tf
 from absl.testing import parameterized
 
-from strategies.runtime import logs as report
+from strategies.runtime.logs import logger
 from strategies.transport import shared_memory, tcp_start
 
 DTYPES = ("float32", "float64", "int32", "int64", "float16", tf.bfloat16.as_numpy_dtype)
@@ -76,8 +76,8 @@ class ExchangeTest(parameterized.TestCase):
                 return [sockets.sum(parts[index], 7) for parts in rounds]
             gather = functools.partial(sockets.gather, tag=7)
             sums = shared_memory.connect(index, gather)
-            meet = functools.partial(gather, np.empty(0, np.uint8))
-            return [sums.sum(parts[index], meet) for parts in rounds]
+            barrier = functools.partial(gather, np.empty(0, np.uint8))
+            return [sums.sum(parts[index], barrier) for parts in rounds]
 
         for totals in on_workers(count, work):
             for total, parts in zip(totals, rounds, strict=True):
@@ -142,7 +142,7 @@ class TcpStartTest(parameterized.TestCase):
         self.assertEqual({status for _, status in open_sockets() - before}, {"ESTABLISHED"})
 
     def test_one_worker_can_turn_it_off_for_all(self):
-        with self.assertNoLogs(report.logger):
+        with self.assertNoLogs(logger):
             self.assert_all_decline(declines=2)
 
     @parameterized.parameters(("refuses", 1), ("drops", 1), ("swallows", 0))
@@ -154,7 +154,7 @@ class TcpStartTest(parameterized.TestCase):
             wall.listen(0)
         if behaviour == "drops":  # Linux drops what a full queue cannot take.
             self.enter_context(socket.create_connection(wall.getsockname()))
-        with self.assertLogs(report.logger) as logs:
+        with self.assertLogs(logger) as logs:
             self.assert_all_decline(tamper=with_port_of_worker_0(lambda _: wall.getsockname()[1]))
         self.assertRegex(logs.output[0], f"worker {named} could not connect.*TFDIST_DIRECT=0")
 

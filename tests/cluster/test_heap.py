@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 
 STEPS = """
 import resource
-from strategies.cluster import heap
+from strategies.runtime import allocator
 
 def faults_of_a_step():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
@@ -17,7 +17,7 @@ def faults_of_a_step():
     del blocks
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
-heap.keep_freed_memory()
+allocator.keep_freed_memory()
 print([faults_of_a_step() for _ in range(4)][-1])
 """
 

@@ -85,13 +85,13 @@ class RealClusterTest(parameterized.TestCase):
             for name in names:
                 ip("netns", "add", name)
                 self.addCleanup(ip, "netns", "delete", name)
-            pair = ["transport", "type", "veth", "peer", "transport", "netns", names[1]]
+            pair = ["eth0", "type", "veth", "peer", "eth0", "netns", names[1]]
             ip("-n", names[0], "link", "add", *pair)
         except subprocess.CalledProcessError as error:
             self.skipTest(f"This system allows no network namespaces: {error.stderr.decode()}")
         for name, address in zip(names, ADDRESSES, strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", "transport")
-            for link in ("lo", "transport"):
+            ip("-n", name, "address", "add", f"{address}/24", "dev", "eth0")
+            for link in ("lo", "eth0"):
                 ip("-n", name, "link", "set", link, "up")
         return names
 

@@ -195,7 +195,7 @@ def threads_cross(traced, pool, cpus):
     raise errors[0]
 
 
-def threads_take_turns(cpus):
+def threads_alternate(cpus):
     strategy = join(cpus=cpus)
     eager, traced = make_total(strategy, False), make_total(strategy, True)
     inner, count = tf.function(all_reduce), strategy.num_replicas_in_sync
@@ -206,8 +206,8 @@ def threads_take_turns(cpus):
 
     def work():
         assert eager(2.0) == traced(2.0) == 2 * count
-        shares = strategy.run(lambda: inner(tf.constant(1.0)))
-        assert strategy.experimental_local_results(shares)[0] == count
+        totals = strategy.run(lambda: inner(tf.constant(1.0)))
+        assert strategy.experimental_local_results(totals)[0] == count
         model.fit(np.ones((16, 1)), np.ones((16, 1)), batch_size=4, verbose=0)
         finished.append(True)
 
@@ -368,6 +368,58 @@ def ends_early(early, seconds=3):
         time.sleep(seconds)
         assert tf.function(lambda: weight * 2, autograph=False)() == 2
         tf.train.Checkpoint(weight=weight).write("checkpoint")
+
+
+def own_threads():
+    return sorted(t.name for t in threading.enumerate() if t.name.startswith("tfdist"))
+
+
+def closes_and_joins_again():
+    for _ in range(2):
+        strategy = strategies.MultiWorkerMirroredStrategy()
+        with strategy.scope():
+            weight = tf.Variable(ME + 1.0)
+        assert weight.numpy() == 1
+        make_step(strategy, traced=True)
+        tf.train.Checkpoint(weight=weight).write("checkpoint")
+        publish(f"repr-{ME}", repr(strategy))
+        group = strategy._workers.process_group
+        group.close()
+        group.close()
+        with np.testing.assert_raises_regex(RuntimeError, "has left the job"):
+            strategy.barrier()
+        while own_threads() != ["tfdist-watchdog"]:
+            time.sleep(0.02)
+
+
+def one_replica():
+    before = threading.enumerate()
+    for strategy in strategies.MirroredStrategy(), strategies.MultiWorkerMirroredStrategy():
+        with strategy.scope():
+            model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+        model.train_on_batch(np.ones((4, 1)), np.ones((4, 1)))
+        make_step(strategy, traced=True)
+    assert threading.enumerate() == before
+    assert signal.set_wakeup_fd(-1) == -1
+
+
+def saves_plain_and_distributed():
+    strategy = join()
+    election = strategy._workers.process_group.election
+    plain = tf.Variable(tf.fill([1000], float(ME)))
+    for number in range(20):
+        strategy.barrier()
+        path = tf.train.Checkpoint(plain=plain).write(f"plain-{number % 2}")
+        strategy.barrier()
+        saved = tf.train.load_variable(path, "plain/.ATTRIBUTES/VARIABLE_VALUE")
+        assert set(saved) in ({0}, {1})
+    assert not election._progress
+    with strategy.scope():
+        layer = keras.layers.Dense(1)
+        layer.build((1,))
+    tf.train.Checkpoint(layer=layer, plain=plain).write("distributed")
+    assert election._progress
 
 
 def port_in_use():

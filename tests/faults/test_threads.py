@@ -22,8 +22,8 @@ class WorkersTest(FaultTestCase):
         self.assert_fails(job, [0, 1], *sides, "from the same thread")
 
     @parameterized.parameters(("mpi", 2), ("collective", 1))
-    def test_threads_that_take_turns(self, transport, cpus):
-        self.assert_succeeds(self.start(transport, "threads_take_turns", cpus=cpus))
+    def test_threads_that_alternate(self, transport, cpus):
+        self.assert_succeeds(self.start(transport, "threads_alternate", cpus=cpus))
 
 
 class ReplicasTest(parameterized.TestCase):

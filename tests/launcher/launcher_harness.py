@@ -31,7 +31,7 @@ def wait_for(*names):
     while not all(map(os.path.exists, names)):
         time.sleep(0.01)
 
-def meet():
+def barrier():
     Path(f"ready-{index}").touch()
     wait_for(*(f"ready-{i}" for i in range(me.size)))
 

@@ -27,7 +27,7 @@ class FailureTest(LauncherTestCase):
         script = """
             if me.transport == "mpi":
                 from mpi4py import MPI
-            meet()
+            barrier()
             if index == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(0.5)
@@ -41,7 +41,7 @@ class FailureTest(LauncherTestCase):
 
     def test_quotes_the_first_exception_and_not_what_followed(self):
         script = """
-            meet()
+            barrier()
             if index == 1:
                 raise KeyError("first")
             time.sleep(0.5)
@@ -71,7 +71,7 @@ class FailureTest(LauncherTestCase):
     def test_mpiexec_tears_the_job_down(self, launch, action, code, words):
         script = f"""
             from mpi4py import MPI
-            meet()
+            barrier()
             if index == 1:
                 {action}
             time.sleep(120)
@@ -81,7 +81,7 @@ class FailureTest(LauncherTestCase):
     def test_a_frozen_worker_that_ignores_sigterm_is_blamed_and_killed(self):
         script = """
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            meet()
+            barrier()
             if index == 1:
                 os.kill(os.getpid(), signal.SIGSTOP)
                 time.sleep(120)
@@ -127,7 +127,7 @@ class SignalTest(LauncherTestCase):
         script = f"""
             seen = []
             signal.signal({int(number)}, lambda *_: seen.append(1))
-            meet()
+            barrier()
             while not seen:
                 time.sleep(0.01)
             time.sleep(0.3)
@@ -146,7 +146,7 @@ class SignalTest(LauncherTestCase):
         self.assertEqual(result.stderr, f"tfdist: stopped by {number.name}.\n")
 
     def test_a_second_ctrl_c_kills(self):
-        script = "signal.signal(signal.SIGINT, signal.SIG_IGN); meet(); time.sleep(120)"
+        script = "signal.signal(signal.SIGINT, signal.SIG_IGN); barrier(); time.sleep(120)"
         process = self.start(self.command(script))
         self.wait_for_workers()
         process.send_signal(signal.SIGINT)
@@ -156,7 +156,7 @@ class SignalTest(LauncherTestCase):
         self.assertEmpty(self.survivors())
 
     def test_ctrl_z_suspends_and_resumes_the_workers(self):
-        process = self.start(self.command("meet(); wait_for('go')"))
+        process = self.start(self.command("barrier(); wait_for('go')"))
         self.wait_for_workers()
         process.send_signal(signal.SIGTSTP)
         stopped = psutil.STATUS_STOPPED
@@ -174,7 +174,7 @@ class SignalTest(LauncherTestCase):
     def test_nothing_outlives_a_killed_launcher(self, launch):
         script = f"""{START_A_DAEMON}
     Path("folder").write_text(str(reports))
-    meet()
+    barrier()
     time.sleep(120)
 """
         process = self.start(self.command(script, launch=launch))

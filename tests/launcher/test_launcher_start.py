@@ -65,7 +65,7 @@ class StartTest(LauncherTestCase):
         self.assertEqual(self.launch(script, workers=1).stdout, "49\n")
 
     @parameterized.parameters(*LAUNCHES)
-    def test_cores_and_gpus_are_shared_out(self, launch):
+    def test_cores_and_gpus_are_divided(self, launch):
         self.environment.update(CUDA_VISIBLE_DEVICES="4,5,6,7", OMP_NUM_THREADS="9")
         script = """
             names = "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"
@@ -116,13 +116,13 @@ class ResourcesTest(parameterized.TestCase):
         (1, [[0, 1, 2, 3, 4]], [None]),
     )
     def test_five_cores(self, count, cores, threads):
-        shares = resources.share_out(count, range(5), [], {})
-        self.assertEqual([share.cores for share in shares], cores)
-        self.assertEqual([share.variables.get("OMP_NUM_THREADS") for share in shares], threads)
+        allocations = resources.allocate(count, range(5), [], {})
+        self.assertEqual([each.cores for each in allocations], cores)
+        self.assertEqual([each.variables.get("OMP_NUM_THREADS") for each in allocations], threads)
 
     def test_every_worker_gets_equally_many_gpus(self):
-        shares = resources.share_out(2, [0], list("01234"), {})
-        self.assertEqual([s.variables["CUDA_VISIBLE_DEVICES"] for s in shares], ["0,1", "2,3"])
+        allocations = resources.allocate(2, [0], list("01234"), {})
+        self.assertEqual([s.variables["CUDA_VISIBLE_DEVICES"] for s in allocations], ["0,1", "2,3"])
 
     @parameterized.parameters(("", []), ("-1", []), ("1, GPU-ab,-1,2", ["1", "GPU-ab"]))
     def test_visible_gpus(self, value, gpus):

@@ -1,0 +1,65 @@
+"""Lets all workers give `tf.train.Checkpoint` and `tf.saved_model.save` one path."""
+
+import contextlib
+import functools
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from strategies.checkpoint import atomic_writes
+from strategies.collectives.host import Workers
+from tfdist_values import _tf
+
+_LOCK_SECONDS = 10.0  # The holder only renames files, so after this long it has died.
+
+
+@functools.cache
+def install(workers_of: Callable[[object], Workers | None]) -> None:
+    """Patches TensorFlow's saver. `workers_of` gives the workers that a saved object spans."""
+    saver_class = _tf.functional_saver.MultiDeviceSaver
+    save = saver_class.save
+
+    @functools.wraps(save)
+    def staged(saver: Any, file_prefix: Any, *args: Any, **kwargs: Any) -> Any:
+        if not tf.executing_eagerly() or atomic_writes.is_writing():
+            return save(saver, file_prefix, *args, **kwargs)
+        prefix = os.fsdecode(tf.constant(file_prefix).numpy())
+        saved = (t.trackable for task in saver._shardable_tensors_by_task.values() for t in task)
+        workers = next(filter(None, map(workers_of, saved)), None)
+        group = workers.process_group if workers else None
+        # Every worker runs the save, because reading a sync-on-read variable takes them all.
+        with (
+            atomic_writes.staging(prefix) as (draft, publish),
+            group.election.busy() if group else contextlib.nullcontext(),
+        ):
+            result = save(saver, tf.constant(os.fsencode(draft)), *args, **kwargs)
+            if workers:
+                atomic_writes.write_once(workers, prefix, publish, witness=f"{prefix}.index")
+            elif draft != prefix:  # It holds nothing of a strategy's, so no peer is asked.
+                with _locked(prefix):
+                    publish()
+        return result
+
+    saver_class.save = staged
+
+
+@contextlib.contextmanager
+def _locked(prefix: str) -> Iterator[None]:
+    """Keeps one worker's index from landing beside another's data. A folder locks on NFS too."""
+    folder, name = os.path.split(os.path.realpath(prefix))
+    lock = os.path.join(folder, f".tfdist-lock-{zlib.crc32(os.fsencode(name))}")
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(lock)
+            break
+        time.sleep(0.005)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.rmdir(lock)

@@ -1,0 +1,33 @@
+"""Leaves reports for `tfdist run`, if it started this worker. `launcher/evidence.py` reads them."""
+
+import contextlib
+import json
+import os
+import re
+import time
+from pathlib import Path
+
+
+def launcher_folder() -> Path | None:
+    folder = os.environ.get("TFDIST_REPORT_DIR")
+    return Path(folder) if folder else None
+
+
+def note_mpi_files() -> None:
+    """Names MPICH's shared memory, which MPICH itself removes only as it finalizes."""
+    if folder := launcher_folder():
+        with contextlib.suppress(OSError):
+            maps = Path("/proc/self/maps").read_text(errors="replace")
+            for name in re.findall(r"/dev/shm/(mpich_\w+)", maps):
+                (folder / f"shm-{name}").touch()
+
+
+def note_failure(index: int, culprit: int | None, cause: str) -> None:
+    """Records this worker's first failure."""
+    folder = launcher_folder()
+    if folder is None or (path := folder / f"failure-{index}.json").exists():
+        return
+    with contextlib.suppress(OSError):
+        draft = folder / f"draft-{index}"
+        draft.write_text(json.dumps({"time": time.time(), "worker": culprit, "cause": cause}))
+        draft.replace(path)
