@@ -35,11 +35,8 @@ def check_addresses(addresses: Sequence[str]) -> None:
         seen[endpoint] = address
 
 
-def place_on_host(addresses: Sequence[str], index: int) -> tuple[int, int]:
-    """Returns a worker's position among those on its host, and their number."""
-    own = _machine(addresses[index])
-    neighbours = [i for i, address in enumerate(addresses) if _machine(address) == own]
-    return neighbours.index(index), len(neighbours)
+def on_one_host(addresses: Sequence[str]) -> bool:
+    return len(set(map(_machine, addresses))) == 1
 
 
 def is_loopback(address: str) -> bool:

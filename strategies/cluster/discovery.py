@@ -10,15 +10,6 @@ from strategies.cluster import kubeflow, other_launchers, slurm, tf_config
 from strategies.cluster.environment import read_count
 from strategies.cluster.membership import Membership
 
-# Rank, size, rank on this host and size on this host.
-_OPEN_MPI_VARIABLES = (
-    "OMPI_COMM_WORLD_RANK",
-    "OMPI_COMM_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_RANK",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-)
-_HYDRA_VARIABLES = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
-
 MPI_INSTALL_HINT = (
     "Run `pip install mpi4py mpich` (the mpich extra) to get an MPI with it, or "
     "`pip install mpi4py` (the mpi extra) to use an MPI that is already installed."
@@ -86,23 +77,14 @@ def require_mpi4py() -> None:
 def from_mpiexec(environ: Mapping[str, str]) -> Membership | None:
     """Returns the membership that MPICH's or Open MPI's mpiexec gave this process, if any."""
     if "OMPI_COMM_WORLD_SIZE" in environ:
-        rank, size, local_rank, local_size = _OPEN_MPI_VARIABLES
+        rank, size = "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"
     # srun sets PMI_SIZE too on some sites, even where mpi4py's MPI cannot talk to Slurm.
     elif "PMI_SIZE" in environ and ("MPI_LOCALNRANKS" in environ or not slurm.in_job_step(environ)):
-        rank, size, local_rank, local_size = _HYDRA_VARIABLES
+        rank, size = "PMI_RANK", "PMI_SIZE"
     else:
         return None
-    index = read_count(environ, rank)
-    return Membership(
-        index=index,
-        size=read_count(environ, size),
-        transport="mpi",
-        source="mpiexec",
-        task_type="worker",
-        task_id=index,
-        local_index=read_count(environ, local_rank, 0),
-        local_size=read_count(environ, local_size, 1),
-    )
+    index, count = read_count(environ, rank), read_count(environ, size)
+    return Membership(index, count, "mpi", source="mpiexec", task_type="worker", task_id=index)
 
 
 def _forced_mpi(described: Membership | None, environ: Mapping[str, str]) -> Membership:

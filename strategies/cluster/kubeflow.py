@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from strategies.cluster.addresses import check_addresses, is_loopback, place_on_host
+from strategies.cluster.addresses import check_addresses, is_loopback
 from strategies.cluster.environment import read_count
 from strategies.cluster.membership import Membership
 
@@ -32,16 +32,4 @@ def from_trainer(environ: Mapping[str, str]) -> Membership | None:
     else:
         return None
     check_addresses(addresses)
-    local_index, local_size = place_on_host(addresses, index)
-    return Membership(
-        index=index,
-        size=size,
-        transport="collective",
-        addresses=addresses,
-        source="PET_MASTER_ADDR",
-        jobs={"worker": addresses},
-        task_type="worker",
-        task_id=index,
-        local_index=local_index,
-        local_size=local_size,
-    )
+    return Membership.of_workers(addresses, index, "PET_MASTER_ADDR")

@@ -20,8 +20,6 @@ class Membership:
         jobs: The cluster as the user wrote it, including tasks outside the group.
         task_type: This process's job in `jobs`.
         task_id: Its position in that job.
-        local_index: Its position among the workers on this host.
-        local_size: The number of workers on this host.
         size_is_known: False if `size` is only a lower bound until MPI has started.
         sign_of_peers: A variable, as NAME=value, to warn about if this worker ends up alone.
     """
@@ -34,7 +32,11 @@ class Membership:
     jobs: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict, hash=False)
     task_type: str | None = None
     task_id: int = 0
-    local_index: int = 0
-    local_size: int = 1
     size_is_known: bool = True
     sign_of_peers: str = ""
+
+    @classmethod
+    def of_workers(cls, addresses: tuple[str, ...], index: int, source: str) -> "Membership":
+        """Returns a place in a cluster whose only job is "worker"."""
+        jobs = {"worker": addresses}
+        return cls(index, len(addresses), "collective", addresses, source, jobs, "worker", index)

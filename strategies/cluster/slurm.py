@@ -41,19 +41,7 @@ def from_slurm(environ: Mapping[str, str]) -> Membership | None:
         )
     first_port = _first_port(environ, max(counts))
     addresses = tuple(f"{nodes[n]}:{first_port + s}" for n, s in seats)
-    index = seats.index((node, slot))
-    return Membership(
-        index=index,
-        size=size,
-        transport="collective",
-        addresses=addresses,
-        source="Slurm",
-        jobs={"worker": addresses},
-        task_type="worker",
-        task_id=index,
-        local_index=slot,
-        local_size=counts[node],
-    )
+    return Membership.of_workers(addresses, seats.index((node, slot)), "Slurm")
 
 
 def expand_node_list(text: str) -> list[str]:

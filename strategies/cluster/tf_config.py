@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from strategies.cluster.addresses import check_addresses, place_on_host
+from strategies.cluster.addresses import check_addresses
 from strategies.cluster.membership import Membership
 
 _EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
@@ -180,13 +180,6 @@ def _membership(
         return alone
     addresses = tuple(address for job in _GROUP_JOBS for address in jobs.get(job, ()))
     position = addresses.index(jobs[task_type][task_id])
-    local_index, local_size = place_on_host(addresses, position)
     return dataclasses.replace(
-        alone,
-        index=position,
-        size=len(addresses),
-        transport="collective",
-        addresses=addresses,
-        local_index=local_index,
-        local_size=local_size,
+        alone, index=position, size=len(addresses), transport="collective", addresses=addresses
     )

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from strategies.cluster import ports
-from strategies.cluster.addresses import place_on_host
+from strategies.cluster.addresses import on_one_host
 from strategies.transport import buffers, grpc_start, shared_memory, tcp_start
 from strategies.transport.base import who_failed
 from strategies.transport.tcp import Sockets
@@ -37,7 +37,7 @@ class GrpcTransport:
         self._addresses, self._wants_direct = addresses, direct
         self.index, self.size = index, len(addresses)
         self._device = f"/job:worker/replica:0/task:{index}/device:CPU:0"
-        self._on_one_host = place_on_host(addresses, index)[1] == self.size
+        self._on_one_host = on_one_host(addresses)
         self._tag = 0
         self._error: Exception | None = None
         self._keys: dict[tuple[object, ...], tf.Tensor] = {}

@@ -61,9 +61,7 @@ class DiscoveryTest(parameterized.TestCase):
     @parameterized.parameters([HYDRA], [OPEN_MPI])
     def test_mpiexec_variables(self, environ):
         found = discover(environ=environ)
-        self.assertEqual(
-            (found.index, found.size, found.local_index, found.local_size), (3, 4, 1, 2)
-        )
+        self.assertEqual((found.index, found.size), (3, 4))
 
     def test_unknown_transport(self):
         with self.assertRaisesRegex(ValueError, "transport must be .* got 'nccl'"):
@@ -103,7 +101,6 @@ class SlurmTest(parameterized.TestCase):
             own = {"SLURM_PROCID": str(task), "SLURM_NODEID": str(node), "SLURM_LOCALID": str(slot)}
             found = discover(environ={**SRUN, **own})
             self.assertStartsWith(found.addresses[found.index], ["gpu09:", "gpu10:", "head:"][node])
-            self.assertEqual((found.local_index, found.local_size), (slot, [2, 2, 1][node]))
             tasks.append(found)
         self.assertCountEqual([found.index for found in tasks], range(5))
         self.assertLen({found.addresses for found in tasks}, 1)

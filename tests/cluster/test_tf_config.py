@@ -8,6 +8,7 @@ import tensorflow as tf
 import yaml
 from absl.testing import parameterized
 
+from strategies.cluster.addresses import on_one_host
 from strategies.cluster.discovery import discover
 from strategies.cluster.membership import Membership
 
@@ -65,7 +66,7 @@ class TfConfigTest(parameterized.TestCase):
     def test_workers_only_as_ray_writes_it(self, index):
         found = read(config({"worker": ["[::1]:1", "127.0.0.1:2"]}, index=index))
         self.assertEqual((found.index, found.size, found.transport), (1, 2, "collective"))
-        self.assertEqual((found.local_index, found.local_size), (1, 2))
+        self.assertTrue(on_one_host(found.addresses))
 
     @parameterized.parameters("chief", "master")
     def test_kubeflow_job(self, leader):
@@ -80,8 +81,6 @@ class TfConfigTest(parameterized.TestCase):
             jobs={"evaluator": ("e:1",), "worker": ("a:1", "b:1"), leader: ("b:2",)},
             task_type="worker",
             task_id=1,
-            local_index=1,
-            local_size=2,
         )
         self.assertEqual(found, expected)
         self.assertEqual(read(config(cluster, leader)).index, 0)

@@ -12,7 +12,7 @@ from strategies.launcher import hosts, resources
 ALL_REDUCE = """
     from mpi4py import MPI
     assert (me.transport, index) == ("mpi", MPI.COMM_WORLD.rank)
-    print(MPI.COMM_WORLD.allreduce(index + 1), me.local_size, MPI.get_vendor()[0])
+    print(MPI.COMM_WORLD.allreduce(index + 1), me.size, MPI.get_vendor()[0])
 """
 
 
