@@ -138,9 +138,12 @@ class Monitor:
 
     def _post_status(self) -> None:
         wait, saved = self.wait, self._last_saving
-        place = (wait.number, wait.tag, wait.signature) if wait else (self.exchanges, None, "")
-        since_saving = None if saved is None else time.monotonic() - saved
-        self._events.post(Status(*place, self.failed_steps, since_saving, self.missing_replicas))
+        number, tag, signature = self.exchanges, None, ""
+        if wait:
+            number, tag, signature = wait.number, wait.tag, wait.signature
+        age = None if saved is None else time.monotonic() - saved
+        status = Status(number, tag, signature, self.failed_steps, age, self.missing_replicas)
+        self._events.post(status)
 
     def _note_status(self, status: Status) -> None:
         self.statuses[status.worker] = status
