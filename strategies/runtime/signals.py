@@ -1,6 +1,7 @@
 """Keeps signals working around calls into native code."""
 
 import contextlib
+import ctypes
 import signal
 import threading
 from collections.abc import Iterator
@@ -18,3 +19,18 @@ def ctrl_c_kills() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@contextlib.contextmanager
+def restored(number: signal.Signals) -> Iterator[None]:
+    """Puts back the signal's handler if native code replaces it, unknown to Python.
+
+    Unlike `signal.signal`, this works on any thread, and for a native handler too.
+    """
+    sigaction = ctypes.CDLL(None).sigaction
+    saved = ctypes.create_string_buffer(512)  # More than any system's `struct sigaction`.
+    sigaction(number, None, saved)
+    try:
+        yield
+    finally:
+        sigaction(number, saved, None)

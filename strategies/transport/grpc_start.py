@@ -1,6 +1,7 @@
 """Starts TensorFlow's collective server and its coordination service."""
 
 import re
+import signal
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -59,7 +60,12 @@ def start_server(addresses: Sequence[str], index: int, source: str, seconds: flo
     )
     context.enable_collective_ops(server)
     try:
-        with signals.ctrl_c_kills(), ports.warn_if_slow(addresses):
+        # The coordination service takes over SIGTERM, and only makes a note of it.
+        with (
+            signals.restored(signal.SIGTERM),
+            signals.ctrl_c_kills(),
+            ports.warn_if_slow(addresses),
+        ):
             context.ensure_initialized()
     except tf.errors.OpError as error:
         raise _explained(error, addresses, index, deadline) from error

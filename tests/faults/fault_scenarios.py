@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import json
+import multiprocessing
 import os
 import re
 import signal
@@ -420,6 +421,22 @@ def saves_plain_and_distributed():
         layer.build((1,))
     tf.train.Checkpoint(layer=layer, plain=plain).write("distributed")
     assert election._progress
+
+
+def terminated(handler):
+    if handler:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+    strategy = join()
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+    child.start()
+    time.sleep(0.2)
+    child.terminate()  # As a pool of data loaders does at its end.
+    child.join(5)
+    publish(f"child-{ME}", child.exitcode)
+    child.kill()
+    strategy.barrier()
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(5)
 
 
 def port_in_use():
