@@ -2,14 +2,17 @@
 
 import re
 import signal
+import socket
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from strategies.cluster import ports
+from strategies.cluster.addresses import split_address
 from strategies.health import reports
 from strategies.health.timeout import Deadline
 from strategies.runtime import signals
+from strategies.transport import forks
 from tfdist_values import _tf
 
 _LEADER = "/job:worker/replica:0/task:0"
@@ -70,6 +73,12 @@ def start_server(addresses: Sequence[str], index: int, source: str, seconds: flo
     except tf.errors.OpError as error:
         raise _explained(error, addresses, index, deadline) from error
     cluster = tuple(addresses)
+    port = split_address(addresses[index])[1]
+    forks.close_in_children(lambda held: _is_on_port(held, port))
+
+
+def _is_on_port(held: socket.socket, port: int) -> bool:
+    return held.family in (socket.AF_INET, socket.AF_INET6) and held.getsockname()[1] == port
 
 
 def _explained(

@@ -17,6 +17,7 @@ from strategies.cluster.membership import Membership
 from strategies.health import reports, startup
 from strategies.health.timeout import Deadline
 from strategies.runtime import logs, signals
+from strategies.transport import forks
 from strategies.transport.base import Transport
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ class _Session:
         if self._started_here:
             _initialize(self.mpi, membership, seconds)
         atexit.register(self._finalize)
+        to_mpiexec = os.environ.get("PMI_FD")  # MPICH's learns of a death when this closes.
+        forks.close_in_children(lambda held: str(held.fileno()) == to_mpiexec)
 
     def note_exit(self, orderly: bool) -> None:
         self._orderly = self._orderly and orderly

@@ -33,8 +33,9 @@ def mark_fault():
     publish("fault", time.time())
 
 
-def wait_for(name):
-    while not os.path.exists(name):
+def wait_for(name, seconds=600):
+    deadline = time.monotonic() + seconds
+    while not os.path.exists(name) and time.monotonic() < deadline:
         time.sleep(0.02)
 
 
@@ -98,7 +99,12 @@ def one_fails(fault, culprit, traced=True, seconds=None, cpus=1, warn_after=60):
         return
     time.sleep(0.2)  # The others finish the barrier.
     mark_fault()
-    if fault in ("SIGKILL", "SIGSTOP"):
+    if fault == "forks and dies":
+        if not os.fork():
+            wait_for(f"end-{1 - ME}", seconds=15)
+            os._exit(0)
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif fault in ("SIGKILL", "SIGSTOP"):
         os.kill(os.getpid(), signal.Signals[fault])
     elif fault == "raises":
         raise ValueError("bad batch 17")

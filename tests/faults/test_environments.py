@@ -11,3 +11,12 @@ class EnvironmentTest(FaultTestCase):
     def test_sigterm_does_what_it_did_before_the_strategy(self, handler, code):
         job = self.start("collective", "terminated", handler=handler)
         self.assertEqual([job.read("child-0"), job.exit_code(0), job.exit_code(1)], [code] * 3)
+
+    @parameterized.parameters(("collective", 0), ("grpc", 1))
+    def test_a_forked_child_does_not_hide_a_death(self, transport, culprit):
+        job = self.start(transport, "one_fails", fault="forks and dies", culprit=culprit)
+        self.assert_fails(job, [1 - culprit], f"worker {culprit} died")
+
+    def test_a_forked_child_does_not_hide_a_death_from_mpiexec(self):
+        job = self.start("mpi", "one_fails", fault="forks and dies", culprit=1)
+        self.assert_fails(job, [0])
