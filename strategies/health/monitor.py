@@ -64,6 +64,7 @@ class Monitor:
         self.departures: dict[int, Departure] = {}
         self._step_errors: dict[int, StepError] = {}
         self._last_saving: float | None = None
+        self._last_request: StatusRequest | None = None
         self._lock = threading.Lock()
         events.subscribe(Status, self._note_status)
         events.subscribe(StatusRequest, self._answer)
@@ -106,6 +107,7 @@ class Monitor:
         """
         interval = min(2.0, deadline.seconds / 4)
         answers: dict[int, Status] = {}
+        request = None
         while not self._events.wait_until(lambda: self.failure or not awaited(), interval):
             if not self._events.is_open:
                 break
@@ -114,6 +116,9 @@ class Monitor:
                 raise self.fail("lost", worker, f"worker {worker} died while {deadline.operation}.")
             before, answers = answers, dict(self.statuses)
             silent = [worker for worker in workers if answers.get(worker) is before.get(worker)]
+            if self._last_request is request and self._peers.index != 0:
+                silent = [0]  # Not even the request came back, and events pass through the chief.
+            request = self._last_request
             # Counted in rounds, so that a pause of this process does not count against another.
             deadline.waited = deadline.waited + interval if silent else 0.0
             if message := deadline.check(f"{logs.name_all('worker', silent)} ({_SILENT})"):
@@ -133,6 +138,7 @@ class Monitor:
             return self.failure
 
     def _answer(self, request: StatusRequest) -> None:
+        self._last_request = request
         if request.workers is None or self._peers.index in request.workers:
             self._post_status()
 

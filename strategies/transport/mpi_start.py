@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from strategies.cluster.discovery import require_mpi4py
 from strategies.cluster.membership import Membership
-from strategies.health import reports, startup
+from strategies.health import reports, startup, watchdog
 from strategies.health.timeout import Deadline
 from strategies.runtime import logs, signals
 from strategies.transport import forks
@@ -28,7 +28,8 @@ class _Session:
     """MPI from its start to its end, which come once in a process."""
 
     def __init__(self, membership: Membership, seconds: float) -> None:
-        self.mpi = _load()
+        self.mpi, self._shutdown = _load(), Deadline("shutdown", seconds)
+        self._rank, self._size = membership.index, membership.size
         self._orderly, self._started_here = True, not self.mpi.Is_initialized()
         if self._started_here:
             _initialize(self.mpi, membership, seconds)
@@ -49,10 +50,22 @@ class _Session:
             raise tf.errors.DeadlineExceededError(None, None, late)
         return copy
 
+    def tick(self, elapsed: float, interrupted: bool) -> None:
+        """Ends the process if MPI_Finalize, which waits for every rank, passes the deadline."""
+        self._shutdown.waited += elapsed
+        others = [rank for rank in range(self._size) if rank != self._rank]
+        if late := self._shutdown.check(_either(others)):
+            _give_up(self._rank, others, late)
+
     def _finalize(self) -> None:
         if self._orderly:
             if self._started_here and not self.mpi.Is_finalized():
-                self.mpi.Finalize()
+                self._rank, self._size = self.mpi.COMM_WORLD.rank, self.mpi.COMM_WORLD.size
+                if self._size > 1:
+                    watchdog.watch(self)
+                if not _call_without_gil(self.mpi, "MPI_Finalize"):
+                    self.mpi.Finalize()
+                watchdog.unwatch(self)
         elif not (self._started_here and reports.launcher_folder()):
             # mpi4py's MPI_Finalize would wait for stuck ranks, and if the first rank to exit
             # without it returns 0, so does mpiexec. `tfdist run` finds the exit code by itself.
@@ -116,17 +129,23 @@ def _load() -> ModuleType:
 def _initialize(mpi: ModuleType, membership: Membership, seconds: float) -> None:
     # UCX keeps a note of all memory that is unmapped, as Python's stack is after each callback.
     os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "64M")
-    started = threading.Event()
+    started, level = threading.Event(), mpi.THREAD_MULTIPLE
     threading.Thread(target=_guard, args=(started, membership, seconds), daemon=True).start()
     with signals.ctrl_c_kills():
-        try:
-            init = ctypes.CDLL(mpi.__file__).MPI_Init_thread
-        except (OSError, AttributeError):
-            mpi.Init_thread(mpi.THREAD_MULTIPLE)
-        else:  # mpi4py's own call holds the GIL, which would stop the guard.
-            init(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int()))
+        if not _call_without_gil(mpi, "MPI_Init_thread", None, None, level, (ctypes.c_int * 1)()):
+            mpi.Init_thread(level)
     started.set()
     reports.note_mpi_files()
+
+
+def _call_without_gil(mpi: ModuleType, name: str, *arguments: object) -> bool:
+    """Calls MPI's C function, if it can be found. mpi4py's would stop the deadline's thread."""
+    try:
+        function = getattr(ctypes.CDLL(mpi.__file__), name)
+    except (OSError, AttributeError):
+        return False
+    function(*arguments)
+    return True
 
 
 def _guard(started: threading.Event, membership: Membership, seconds: float) -> None:

@@ -18,6 +18,7 @@ from strategies.health.event_log import Event, EventLog
 from strategies.health.events import Departure
 from strategies.health.messages import VARIABLE_CREATION, describe, excerpt
 from strategies.health.monitor import Monitor, Wait
+from strategies.health.timeout import Deadline
 from strategies.transport import grpc_start
 from strategies.transport.base import Transport
 from strategies.transport.callers import Callers
@@ -161,8 +162,8 @@ class ProcessGroup:
     def _leave(self, raised: bool) -> None:
         monitor, events, transport = self.monitor, self._events, self.transport
         if transport.must_outlast_peers() and not raised:
-            while events.is_open and self._remaining() and not monitor.failure:
-                events.wait_until(lambda: not self._remaining(), 0.2)
+            with contextlib.suppress(tf.errors.OpError):  # The monitor has logged it.
+                monitor.wait_while_alive(self._remaining, Deadline("shutdown", self._seconds))
         # Time for the others to read the events, and after a failure to say what happened.
         troubled = raised or monitor.failure is not None
         if troubled:

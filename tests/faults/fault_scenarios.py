@@ -20,6 +20,7 @@ import tensorflow as tf
 import strategies
 from strategies.cluster.discovery import discover
 from strategies.health import timeout
+from strategies.transport import mpi_start
 
 ME = discover().index
 
@@ -443,6 +444,22 @@ def terminated(handler):
     strategy.barrier()
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(5)
+
+
+def freezes_at_the_end(culprit, has_left):
+    strategy = join(2)
+    if has_left:
+        mpi_start._session._shutdown.seconds = 2
+        strategy._workers.process_group.close()
+    if culprit == ME:
+        time.sleep(0.2)
+        mark_fault()
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def outlasts_the_timeout():
+    join(1)
+    time.sleep(2.5 * ME)
 
 
 def port_in_use():

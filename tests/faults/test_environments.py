@@ -20,3 +20,12 @@ class EnvironmentTest(FaultTestCase):
     def test_a_forked_child_does_not_hide_a_death_from_mpiexec(self):
         job = self.start("mpi", "one_fails", fault="forks and dies", culprit=1)
         self.assert_fails(job, [0])
+
+    @parameterized.parameters((0, False), (1, False), (1, True))
+    def test_the_wait_at_exit_ends_if_a_rank_is_frozen(self, culprit, has_left):
+        job = self.start("mpi", "freezes_at_the_end", culprit=culprit, has_left=has_left)
+        message = f"Timed out after 2 s in shutdown, waiting for worker {culprit}"
+        self.assert_fails(job, [1 - culprit], message, within=12)
+
+    def test_the_wait_at_exit_lasts_while_a_rank_works(self):
+        self.assert_succeeds(self.start("mpi", "outlasts_the_timeout"))
