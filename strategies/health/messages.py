@@ -32,8 +32,17 @@ def excerpt(signature: str, position: int) -> str:
     return head + signature[start : start + 240] + (" ..." if len(signature) > start + 240 else "")
 
 
+def printable(text: str) -> str:
+    """Escapes what UTF-8 cannot hold, such as the odd bytes of a file name."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def describe(error: BaseException) -> str:
-    text = str(error).strip()
+    """Returns an error's class and text. It never raises, as the peers must hear of the error."""
+    try:
+        text = printable(str(error)).strip()
+    except Exception:
+        text = ""
     if len(text) > 2000:  # TensorFlow's errors put the reason after a long traceback.
         text = f"{text[:300]} ... {text[-1500:]}"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

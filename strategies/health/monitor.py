@@ -87,7 +87,7 @@ class Monitor:
 
     def fail(self, kind: FailureKind, culprit: int | None, cause: str) -> tf.errors.OpError:
         """Ends the job for all workers. Returns the first failure, which may be an earlier one."""
-        event = Failure(kind, culprit, cause)
+        event = Failure(kind, culprit, messages.printable(cause))
         if self.failure is None:
             self._events.post(event)
         return self._adopt(event)

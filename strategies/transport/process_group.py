@@ -185,4 +185,5 @@ class ProcessGroup:
 
 @functools.lru_cache(maxsize=1024)
 def _digest(signature: str) -> int:
-    return int.from_bytes(hashlib.blake2b(signature.encode(), digest_size=7).digest(), "little")
+    data = signature.encode(errors="backslashreplace")
+    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "little")

@@ -109,6 +109,10 @@ def one_fails(fault, culprit, traced=True, seconds=None, cpus=1, warn_after=60):
         os.kill(os.getpid(), signal.Signals[fault])
     elif fault == "raises":
         raise ValueError("bad batch 17")
+    elif fault == "raises odd bytes":
+        raise ValueError(os.fsdecode(b"bad file \xff"))
+    elif fault == "raises no text":
+        raise type("Mute", (Exception,), {"__str__": None})
     elif fault == "raises in step":
         step(ok=False)
     elif fault.startswith("catches"):

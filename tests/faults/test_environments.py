@@ -29,3 +29,8 @@ class EnvironmentTest(FaultTestCase):
 
     def test_the_wait_at_exit_lasts_while_a_rank_works(self):
         self.assert_succeeds(self.start("mpi", "outlasts_the_timeout"))
+
+    @parameterized.parameters(("odd bytes", r"ValueError: bad file \\udcff"), ("no text", "Mute"))
+    def test_an_error_that_cannot_be_printed(self, kind, text):
+        job = self.start("grpc", "one_fails", fault=f"raises {kind}", culprit=1)
+        self.assert_fails(job, [0], f"AbortedError: worker 1 raised {text}", "RAISED AbortedError")
