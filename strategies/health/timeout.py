@@ -10,6 +10,7 @@ from strategies.runtime.logs import logger
 
 DEFAULT_SECONDS = 600.0
 WARN_AFTER_SECONDS = 60.0
+_LONGEST_SECONDS = 1e8  # Three years. Locks and TensorFlow overflow on much more.
 
 
 def resolve_timeout(timeout: float | None = None, from_options: float | None = None) -> float:
@@ -25,11 +26,11 @@ def resolve_timeout(timeout: float | None = None, from_options: float | None = N
             continue
         try:
             seconds = float(value)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             seconds = math.nan
         if not 0 < seconds < math.inf:
             raise ValueError(f"{name} must be a positive number of seconds, but is {value!r}.")
-        return seconds
+        return min(seconds, _LONGEST_SECONDS)
     return DEFAULT_SECONDS
 
 

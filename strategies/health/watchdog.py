@@ -62,8 +62,10 @@ def _signal_pipe() -> int:
 
 def _run(signals: int) -> None:
     last, interrupt = time.monotonic(), float("-inf")
+    waiting = select.poll()  # `select` takes no descriptor above 1,023.
+    waiting.register(signals, select.POLLIN)
     while True:
-        if select.select([signals], [], [], _TICK_SECONDS)[0]:
+        if waiting.poll(1000 * _TICK_SECONDS):
             received = os.read(signals, 64)
             # A program with its own handler means to carry on, so leave its collectives alone.
             default = signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import re
+import resource
 import signal
 import socket
 import sys
@@ -89,7 +90,10 @@ def must_raise():
     print("UNREACHABLE")
 
 
-def one_fails(fault, culprit, traced=True, seconds=None, cpus=1, warn_after=60):
+def one_fails(fault, culprit, traced=True, seconds=None, cpus=1, warn_after=60, files=0):
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    for _ in range(files):
+        os.open(os.devnull, os.O_RDONLY)
     timeout.WARN_AFTER_SECONDS = warn_after
     strategy = join(seconds, cpus)
     step = make_step(strategy, traced)

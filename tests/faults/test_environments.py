@@ -34,3 +34,12 @@ class EnvironmentTest(FaultTestCase):
     def test_an_error_that_cannot_be_printed(self, kind, text):
         job = self.start("grpc", "one_fails", fault=f"raises {kind}", culprit=1)
         self.assert_fails(job, [0], f"AbortedError: worker 1 raised {text}", "RAISED AbortedError")
+
+    def test_many_open_files(self):
+        job = self.start("collective", "one_fails", fault="leaves", culprit=1, files=1100)
+        self.assert_fails(job, [0], "worker 1 left while")
+
+    @parameterized.parameters(("collective", "1e300"), ("mpi", "1e10"))
+    def test_a_huge_timeout(self, transport, seconds):
+        options = {"early": 1, "seconds": 0, "env": {"TFDIST_TIMEOUT": seconds}}
+        self.assert_succeeds(self.start(transport, "ends_early", **options))
