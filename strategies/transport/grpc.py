@@ -21,6 +21,7 @@ _SEGMENT_BYTES = 2 << 20  # For each worker. Larger messages take fresh pages at
 _GATHER_UP_TO_BYTES = 512 << 10
 _SHARED_FROM_BYTES = 64 << 10
 _BROADCAST_BYTES = 4 << 20
+_GATHER_BYTES = 256 << 20  # From each worker. A message of gRPC's ends at 2 GiB.
 _generations = itertools.count()  # The store keeps the events of a group that was closed.
 
 
@@ -126,6 +127,9 @@ class GrpcTransport:
         return self._direct.gather(data, self._tag) if self._direct else self._gather(data)
 
     def _gather(self, data: np.ndarray) -> np.ndarray:
+        if data.size > _GATHER_BYTES:
+            parts = np.split(data, range(_GATHER_BYTES, data.size, _GATHER_BYTES))
+            return np.concatenate([self._gather(part) for part in parts], axis=1)
         with self._on_host():
             rows = tf.raw_ops.CollectiveGatherV2(
                 input=buffers.as_tensor(_words(data)),

@@ -12,6 +12,7 @@ from strategies.transport import buffers, ring
 
 _RING_FROM_BYTES = 32 << 10  # For each rank.
 _BROADCAST_BYTES = 1 << 26
+_GATHER_UP_TO_BYTES = 1 << 30  # For all ranks. Open MPI counts bytes in 32 bits.
 _SUBMITTED, _PUBLISHED = 1, 2
 
 
@@ -60,7 +61,12 @@ class MpiTransport:
 
     def gather(self, data: np.ndarray) -> np.ndarray:
         rows = buffers.take(self.size * data.size, np.uint8).reshape(self.size, -1)
-        self._wait(self._comm.Iallgather(data, rows))
+        if rows.size <= _GATHER_UP_TO_BYTES:
+            self._wait(self._comm.Iallgather(data, rows))
+        else:
+            rows[self.index] = data
+            for root, row in enumerate(rows):
+                self.broadcast(row, root)
         return rows
 
     def broadcast(self, data: np.ndarray, root: int) -> np.ndarray:

@@ -135,6 +135,10 @@ def _initialize(mpi: ModuleType, membership: Membership, seconds: float) -> None
         if not _call_without_gil(mpi, "MPI_Init_thread", None, None, level, (ctypes.c_int * 1)()):
             mpi.Init_thread(level)
     started.set()
+    # mpi4py does this when it starts MPI itself. MPI's default ends the process at any error.
+    if sys.modules["mpi4py"].rc.errors == "exception":
+        for comm in (mpi.COMM_SELF, mpi.COMM_WORLD):
+            comm.Set_errhandler(mpi.ERRORS_RETURN)
     reports.note_mpi_files()
 
 

@@ -470,6 +470,23 @@ def outlasts_the_timeout():
     time.sleep(2.5 * ME)
 
 
+def gathers_in_parts():
+    group = join()._workers.process_group
+    module = sys.modules[type(group.transport).__module__]
+    setattr(module, "_GATHER_UP_TO_BYTES" if group.transport.name == "mpi" else "_GATHER_BYTES", 64)
+    rows = np.random.default_rng(0).integers(0, 256, (3, 1001), np.uint8)
+    with group.exchange("gather", 60) as transport:
+        np.testing.assert_array_equal(transport.gather(rows[ME]), rows)
+
+
+def misuses_mpi():
+    join()
+    from mpi4py import MPI
+
+    with np.testing.assert_raises(MPI.Exception):
+        MPI.COMM_WORLD.Send(b"", dest=99)
+
+
 def port_in_use():
     port = int(discover().addresses[ME].rpartition(":")[2])
     with socket.create_server(("127.0.0.1", port)), must_raise():

@@ -43,3 +43,10 @@ class EnvironmentTest(FaultTestCase):
     def test_a_huge_timeout(self, transport, seconds):
         options = {"early": 1, "seconds": 0, "env": {"TFDIST_TIMEOUT": seconds}}
         self.assert_succeeds(self.start(transport, "ends_early", **options))
+
+    @parameterized.parameters("mpi", "grpc")
+    def test_a_gather_too_large_for_one_message(self, transport):
+        self.assert_succeeds(self.start(transport, "gathers_in_parts", workers=3))
+
+    def test_the_programs_own_mpi_errors_are_exceptions(self):
+        self.assert_succeeds(self.start("mpi", "misuses_mpi"))
