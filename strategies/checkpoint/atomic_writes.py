@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import stat
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -65,16 +66,33 @@ def staging(path: str) -> Iterator[tuple[str, Callable[[], None]]]:
     try:
         # Writers choose a format by the name that the user gave, not by a symlink's target.
         given = os.path.basename(os.path.normpath(path))
-        yield os.path.join(stage, given), lambda: _move_entries(stage, folder, {given: name})
+        yield os.path.join(stage, given), lambda: _publish(stage, folder, {given: name})
     finally:
         shutil.rmtree(stage, ignore_errors=True)
 
 
-def _move_entries(source: str, target: str, renames: dict[str, str]) -> None:
+def _publish(source: str, target: str, renames: dict[str, str]) -> None:
+    """Moves a draft's files into place, with the permissions of those that they replace."""
+    moves = list(_moves(source, target, renames))
+    for draft, path in moves:
+        if os.path.isfile(path):
+            # A rename would replace a read-only file. This raises as writing to it would.
+            os.close(os.open(path, os.O_WRONLY))
+            status = os.stat(path)
+            for owner in ((-1, status.st_gid), (status.st_uid, -1)):
+                with contextlib.suppress(OSError):  # Only root can give a file away.
+                    os.chown(draft, *owner)
+            with contextlib.suppress(OSError):  # Some file systems have no modes.
+                os.chmod(draft, stat.S_IMODE(status.st_mode))
+    for draft, path in moves:
+        os.replace(draft, path)
+
+
+def _moves(source: str, target: str, renames: dict[str, str]) -> Iterator[tuple[str, str]]:
     # An index names the other files, so it goes last.
     for name in sorted(os.listdir(source), key=lambda name: name.endswith((".index", ".json"))):
-        old, new = os.path.join(source, name), os.path.join(target, renames.get(name, name))
-        if os.path.isdir(old) and os.path.isdir(new):
-            _move_entries(old, new, {})
+        draft, path = os.path.join(source, name), os.path.join(target, renames.get(name, name))
+        if os.path.isdir(draft) and os.path.isdir(path):
+            yield from _moves(draft, path, {})
         else:
-            os.replace(old, new)
+            yield draft, path
