@@ -68,7 +68,7 @@ def _examine(timeout: float) -> Iterator[_Finding]:
     yield _cluster()
     yield _devices(timeout)
     yield _all_reduce("collective", "TensorFlow's collectives", timeout)
-    yield _mpi(timeout)
+    yield from _mpi(timeout)
 
 
 def _version(package: str) -> str:
@@ -108,15 +108,21 @@ def _devices(timeout: float) -> _Finding:
     return _Finding("devices", text)
 
 
-def _mpi(timeout: float) -> _Finding:
+def _mpi(timeout: float) -> Iterator[_Finding]:
     try:
         require_mpi4py()
         mpiexec = find_mpiexec()
+        mpiexec.check_shared_memory(2)
     except ImportError:
-        return _Finding("mpi", "not available: mpi4py is not installed", MPI_INSTALL_HINT)
+        yield _Finding("mpi", "not available: mpi4py is not installed", MPI_INSTALL_HINT)
     except MpiUnavailableError as error:
-        return _Finding("mpi", str(error), failed=True)
-    return _all_reduce("mpi", f"{mpiexec.library} ({mpiexec.path})", timeout)
+        yield _Finding("mpi", str(error), failed=True)
+    else:
+        yield _all_reduce("mpi", f"{mpiexec.library} ({mpiexec.path})", timeout)
+        try:
+            mpiexec.check_shared_memory(len(resources.usable_cores()))
+        except MpiUnavailableError as error:
+            yield _Finding("/dev/shm", f"too small for a worker on each core: {error}")
 
 
 def _all_reduce(transport: str, description: str, timeout: float) -> _Finding:

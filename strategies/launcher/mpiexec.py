@@ -14,6 +14,9 @@ from strategies.cluster.discovery import MPI_INSTALL_HINT, require_mpi4py
 
 # Debian adds the suffixes when both are installed.
 _NAMES = ("mpiexec", "mpiexec.hydra", "mpiexec.mpich", "mpiexec.openmpi")
+# Measured with MPICH 5.0, whose ranks crash without it, and Open MPI 5.0, which does not start.
+_MPICH_MIB_PER_RANK = 5.15
+_OPEN_MPI_MIB = 17
 _PRINT_VENDOR = """
 import mpi4py
 mpi4py.rc.initialize = False
@@ -44,6 +47,20 @@ class Mpiexec:
         else:
             options = ["-launcher", "fork", "-hosts", "127.0.0.1"]
         return [self.path, *options, "-n", str(count), *program]
+
+    def check_shared_memory(self, count: int) -> None:
+        """Raises MpiUnavailableError if /dev/shm is too small for `count` ranks."""
+        if count == 1 or not os.path.isdir("/dev/shm"):
+            return
+        space = shutil.disk_usage("/dev/shm")
+        needed = count * _MPICH_MIB_PER_RANK if self.library.startswith("MPICH") else 0
+        needed = _OPEN_MPI_MIB if _is_open_mpi(self.library) else needed
+        if space.total and space.free < needed * 2**20:  # A total of 0 means no limit.
+            raise MpiUnavailableError(
+                f"{count} workers need about {needed:.0f} MiB in /dev/shm under {self.library}, "
+                f"but {space.free >> 20} MiB are free. Enlarge it (in Docker, with --shm-size=1g), "
+                "start fewer workers, or pass --transport collective."
+            )
 
 
 def find_mpiexec() -> Mpiexec:

@@ -97,6 +97,8 @@ def _plan(options: argparse.Namespace, console: Console) -> Job:
         except MpiUnavailableError:
             if options.transport == "mpi":
                 raise
+    if mpiexec:
+        mpiexec.check_shared_memory(count)
     gpus = resources.visible_gpus(os.environ)
     if 0 < len(gpus) < count:
         console.say(
