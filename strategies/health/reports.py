@@ -25,7 +25,7 @@ def note_mpi_files() -> None:
 def note_failure(index: int, culprit: int | None, cause: str) -> None:
     """Records this worker's first failure."""
     folder = launcher_folder()
-    if folder is None or (path := folder / f"failure-{index}.json").exists():
+    if folder is None or os.path.exists(path := folder / f"failure-{index}.json"):
         return
     with contextlib.suppress(OSError):
         draft = folder / f"draft-{index}"

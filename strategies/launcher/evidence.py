@@ -4,7 +4,10 @@ joined-<index>         the library, when the worker starts to join the group
 shm-<name>             the library, for each file that MPI has made in /dev/shm
 failure-<index>.json   the library: {"time", "worker" at fault or null, "cause"}
 leaving-<index>.json   the script runner, when the script fails: {"time", "code"}
-exit-<index>.json      the supervisor, when the process has ended: {"time", "code"}
+exits                  a FIFO, with a line from each supervisor: [index, time, code]
+
+The files only explain a failure. The FIFO, which decides whether there was one, is open from the
+start, and so works in a folder that has filled up or been removed.
 """
 
 import contextlib
@@ -40,19 +43,25 @@ class Evidence:
     reports: dict[int, Report] = dataclasses.field(default_factory=dict)
     leaving: dict[int, Exit] = dataclasses.field(default_factory=dict)
     exits: dict[int, Exit] = dataclasses.field(default_factory=dict)
+    is_complete: bool = True  # Whether a worker that left no file can be taken to have tried none.
 
-    def update(self, folder: Path) -> None:
-        """Reads the files that are new. One that is half written is read next time."""
-        for name in os.listdir(folder):
-            if joined := re.fullmatch(r"joined-(\d+)", name):
-                self.joined.add(int(joined[1]))
-            elif record := re.fullmatch(r"(failure|leaving|exit)-(\d+)\.json", name):
-                with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                    self._read(folder / name, record[1], int(record[2]))
+    def update(self, folder: Path, exits: int) -> None:
+        """Reads what is new in the folder and the FIFO. A half-written file is read next time."""
+        with contextlib.suppress(BlockingIOError):
+            for index, *fields in map(json.loads, os.read(exits, 1 << 20).splitlines()):
+                self.exits[index] = Exit(*fields)
+                self.is_complete &= _is_intact(folder)
+        with contextlib.suppress(OSError):
+            for name in os.listdir(folder):
+                if joined := re.fullmatch(r"joined-(\d+)", name):
+                    self.joined.add(int(joined[1]))
+                elif record := re.fullmatch(r"(failure|leaving)-(\d+)\.json", name):
+                    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                        self._read(folder / name, record[1], int(record[2]))
 
     def early_exits(self) -> list[int]:
         """Returns the workers that ended well, but without joining the others who wait for them."""
-        if not self.joined:
+        if not self.joined or not self.is_complete:
             return []
         return [i for i, end in self.exits.items() if end.code == 0 and i not in self.joined]
 
@@ -62,11 +71,20 @@ class Evidence:
         return bool(self.reports or self.leaving or has_bad_exit or self.early_exits())
 
     def _read(self, path: Path, kind: str, index: int) -> None:
-        ends = self.leaving if kind == "leaving" else self.exits
-        if index in (self.reports if kind == "failure" else ends):
+        if index in (self.reports if kind == "failure" else self.leaving):
             return
         fields = json.loads(path.read_bytes())
         if kind == "failure":
             self.reports[index] = Report(float(fields["time"]), fields["worker"], fields["cause"])
         else:
-            ends[index] = Exit(fields["time"], fields["code"])
+            self.leaving[index] = Exit(fields["time"], fields["code"])
+
+
+def _is_intact(folder: Path) -> bool:
+    """Whether the folder has not been emptied, and still takes a new file."""
+    try:
+        (folder / "trial").touch()
+        (folder / "trial").unlink()
+    except OSError:
+        return False
+    return (folder / "exits").exists()

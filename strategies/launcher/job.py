@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import selectors
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from strategies.launcher import hosts, processes, root_cause, supervisor
 from strategies.launcher.evidence import Evidence
@@ -27,6 +29,7 @@ _POLL_SECONDS = 0.05
 _LAST_WORDS_SECONDS = 5.0  # After a failure, for the others to end with their own message.
 _TERMINATE_SECONDS = 1.5
 _RELEASE_SECONDS = 2.0  # For mpiexec to remove its own files.
+_FOLDER_BYTES_PER_WORKER = 64 << 10
 _SCRIPT_RUNNER = str(Path(__file__).absolute().with_name("script_runner.py"))
 
 
@@ -50,8 +53,28 @@ class Job:
 def run_attempt(job: Job, restart: int, console: Console, interrupts: Interrupts) -> Failure | None:
     """Runs the job once, and returns why it failed, if it did. Leaves no process behind."""
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tfdist-")))
+        if (folder := _private_folder(len(job.allocations))) is None:
+            return Failure("no temporary folder has room. Set TMPDIR to one that has.", 1)
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
         return _Attempt(job, folder, console, interrupts, stack).run(restart)
+
+
+def _private_folder(workers: int) -> Path | None:
+    """Makes a folder in the first of the usual places that has room."""
+    chosen = filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP")))
+    for parent in (*chosen, "/tmp", "/var/tmp", "/dev/shm", os.curdir):
+        with contextlib.suppress(OSError):
+            space = shutil.disk_usage(parent)
+            if not space.total or space.free >= workers * _FOLDER_BYTES_PER_WORKER:
+                return Path(tempfile.mkdtemp(prefix="tfdist-", dir=parent)).absolute()
+    return None
+
+
+def _fifo(path: Path, stack: contextlib.ExitStack) -> int:
+    os.mkfifo(path)
+    descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+    stack.callback(os.close, descriptor)
+    return descriptor
 
 
 class _Attempt:
@@ -66,16 +89,14 @@ class _Attempt:
         self._job, self._folder = job, folder
         self._console, self._interrupts = console, interrupts
         self._evidence = Evidence()
-        self._log = folder / "supervisors.log"
+        self._log = stack.enter_context((folder / "supervisors.log").open("a+b"))
+        self._exits = _fifo(folder / "exits", stack)
         # Each process that was started here, and the workers that cannot go on without it.
         self._started: dict[subprocess.Popen[bytes], list[int]] = {}
         self._selector = stack.enter_context(selectors.DefaultSelector())
         self._relays: dict[tuple[int, int], Relay] = {}
-        self._orders: list[int] = []
+        self._orders = [_fifo(folder / f"orders-{index}", stack) for index in job.allocations]
         for index in job.allocations:
-            os.mkfifo(folder / f"orders-{index}")
-            self._orders.append(os.open(folder / f"orders-{index}", os.O_RDWR | os.O_NONBLOCK))
-            stack.callback(os.close, self._orders[-1])
             for fd in (1, 2):
                 relay = self._relays[index, fd] = Relay(folder, index, fd, console)
                 stack.callback(relay.close)
@@ -93,8 +114,9 @@ class _Attempt:
             self._interrupts.pass_to(None)
             self._release()
             processes.kill_descendants(spared=inherited)
-            for note in self._folder.glob("shm-*"):
-                Path("/dev/shm", note.name.removeprefix("shm-")).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                for note in self._folder.glob("shm-*"):
+                    Path("/dev/shm", note.name.removeprefix("shm-")).unlink(missing_ok=True)
         for relay in self._relays.values():
             relay.drain()
         for screen in self._console.screens.values():
@@ -138,15 +160,8 @@ class _Attempt:
     def _spawn(self, command: list[str], workers: list[int], stdin: int | None) -> None:
         # A TF_CONFIG left in the shell would take precedence over MPI.
         environment = {name: value for name, value in os.environ.items() if name != "TF_CONFIG"}
-        with self._log.open("ab") as log:
-            process = subprocess.Popen(
-                command,
-                env=environment,
-                stdin=stdin,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        streams: dict[str, Any] = {"stdin": stdin, "stdout": self._log, "stderr": self._log}
+        process = subprocess.Popen(command, env=environment, start_new_session=True, **streams)
         self._started[process] = workers
 
     def _supervise(self) -> Callable[[], Failure | None]:
@@ -173,7 +188,7 @@ class _Attempt:
             # In this order, so that a process that has gone has had all its records read.
             for process in self._started:
                 process.poll()
-            self._evidence.update(self._folder)
+            self._evidence.update(self._folder, self._exits)
             if not self._any_running() or is_over():
                 return
             next_look = time.monotonic() + _POLL_SECONDS
@@ -234,7 +249,8 @@ class _Attempt:
                 process.kill()
 
     def _log_lines(self) -> list[str]:
-        lines = self._log.read_text(errors="replace").splitlines()
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").splitlines()
         return [line for line in lines if line.strip("-= \0")]
 
     def _show_warnings(self) -> None:

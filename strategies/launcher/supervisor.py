@@ -43,11 +43,12 @@ def main(folder_name: str, index: str | None = None) -> None:
         index = str(membership.index)
     plan = json.loads((folder / f"plan-{index}.json").read_text())
     orders = os.open(plan["orders"], os.O_RDONLY | os.O_NONBLOCK)
+    exits = _open(str(folder / "exits"), os.O_WRONLY)
     processes.adopt_orphans()
     wake_up = _wake_on_signals()
     worker = _start_worker(plan)
     try:
-        launcher_lives = _serve(worker, orders, wake_up, folder / f"exit-{index}.json")
+        launcher_lives = _serve(worker, orders, wake_up, exits, int(index))
     finally:
         if worker.returncode is None:
             _send(worker, signal.SIGKILL)
@@ -96,7 +97,9 @@ def _open(path: str, mode: int) -> int:
     return descriptor
 
 
-def _serve(worker: subprocess.Popen[bytes], orders: int, wake_up: int, record: Path) -> bool:
+def _serve(
+    worker: subprocess.Popen[bytes], orders: int, wake_up: int, exits: int, index: int
+) -> bool:
     """Serves until there is nothing left to do, and returns whether the launcher still lives."""
     while True:
         with contextlib.suppress(BlockingIOError):
@@ -106,7 +109,9 @@ def _serve(worker: subprocess.Popen[bytes], orders: int, wake_up: int, record: P
             for number in numbers if worker.returncode is None else ():
                 _send(worker, number)
         if worker.returncode is None and _reap(worker):
-            record.write_text(json.dumps({"time": time.time(), "code": worker.returncode}))
+            record = json.dumps([index, time.time(), worker.returncode])
+            with contextlib.suppress(BrokenPipeError):
+                os.write(exits, f"{record}\n".encode())
             # After a failure the supervisor stays, or mpiexec would kill the other workers before
             # they have said anything.
             if worker.returncode == 0:

@@ -32,3 +32,34 @@ class SpaceTest(LauncherTestCase):
     def test_the_doctor_finds_too_little_shared_memory(self):
         result = self.run_with_small("/dev/shm", "4m", [*TFDIST, "doctor", "--timeout", "0.1"])
         self.assertRegex(result.stdout, "mpi +FAILED: 2 workers need about 10 MiB in /dev/shm")
+
+    @parameterized.product(launch=("collective", "mpi"), code=(0, 3))
+    def test_the_temporary_folder_is_removed(self, launch, code):
+        script = f"""
+            import shutil
+            barrier()
+            if index == 0:  # The other is too late to leave word that it has joined.
+                (reports / "joined-0").touch()
+                time.sleep(0.2)
+                shutil.rmtree(reports)
+                Path("removed").touch()
+                time.sleep(0.3)
+            wait_for("removed")
+            sys.exit({code} * index)
+        """
+        result = self.launch(script, launch=launch, exit_code=code)
+        self.assertEqual(result.stderr, "tfdist: worker 1 exited with code 3.\n" if code else "")
+
+    @parameterized.named_parameters(("at_the_start", "4k"), ("later", "1m"))
+    def test_the_temporary_folder_is_full(self, size):
+        small = self.environment["TMPDIR"] = self.create_tempdir().full_path
+        script = """
+            barrier()
+            try:
+                Path(os.environ["TMPDIR"], f"filler-{index}").write_bytes(bytes(2 << 20))
+            except OSError:
+                print("full")
+        """
+        result = self.run_with_small(small, size, self.command(script))
+        self.assertEqual((result.returncode, result.stderr), (0, ""))
+        self.assertEqual(result.stdout.count("full"), 2)
