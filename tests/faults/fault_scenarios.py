@@ -114,7 +114,12 @@ def one_fails(fault, culprit, traced=True, seconds=None, cpus=1, warn_after=60, 
     elif fault == "raises":
         raise ValueError("bad batch 17")
     elif fault == "raises odd bytes":
-        raise ValueError(os.fsdecode(b"bad file \xff"))
+
+        def read():
+            raise ValueError(os.fsdecode(b"bad file \xff"))
+
+        with contextlib.suppress(ValueError):  # It lives on, so only the abort frees the others.
+            strategy.run(read)
     elif fault == "raises no text":
         raise type("Mute", (Exception,), {"__str__": None})
     elif fault == "raises in step":
