@@ -279,7 +279,7 @@ class EnvironmentTest(parameterized.TestCase):
     @parameterized.parameters(("gone", "self"), ("fit", "self data"))
     def test_a_changed_keras_is_named(self, name, parameters):
         with self.assertRaisesRegex(RuntimeError, f"has no Model.{name}"):
-            hooks.find_owner(hooks.Hook("keras:Model", name, parameters, print))
+            hooks.find_owner("keras:Model", name, parameters)
 
     @parameterized.parameters(("context.Context.gone", "self"), ("context.context", "self"))
     def test_a_changed_tensorflow_is_named(self, path, parameters):

@@ -1,7 +1,8 @@
 """Plans and runs one collective between workers: sums in packs, and the rest in one gather."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,23 +29,27 @@ _SUMMED_AS = {
 }
 
 
+def buckets(sizes: Mapping[int, int], limit: float) -> list[list[int]]:
+    """Groups positions in the given order, and closes a group once its sizes reach `limit`."""
+    groups: list[list[int]] = []
+    filled = limit
+    for position, size in sizes.items():
+        if filled >= limit:
+            groups.append([])
+            filled = 0
+        groups[-1].append(position)
+        filled += size
+    return groups
+
+
 class Pack:
     """Values of one dtype that are summed in one buffer. NumPy or the graph may fill it."""
 
-    def __init__(self, dtype: np.dtype) -> None:
-        self.dtype = dtype
-        self.positions: list[int] = []
-        self._shapes: list[tuple[int, ...]] = []
-        self._ends = [0]
-
-    @property
-    def size(self) -> int:
-        return self._ends[-1]
-
-    def add(self, position: int, shape: tuple[int, ...]) -> None:
-        self.positions.append(position)
-        self._shapes.append(shape)
-        self._ends.append(self.size + math.prod(shape))
+    def __init__(self, positions: Sequence[int], specs: Sequence[Spec]) -> None:
+        self.positions, self.dtype = positions, specs[positions[0]][0]
+        self._shapes = [specs[position][1] for position in positions]
+        self._ends = [0, *itertools.accumulate(map(math.prod, self._shapes))]
+        self.size = self._ends[-1]
 
     def join_arrays(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         parts = [arrays[position].ravel() for position in self.positions]
@@ -89,22 +94,21 @@ class Plan:
         alone_from: int,
     ) -> None:
         self._rules = rules
-        self.packs: list[Pack] = []
         self.gathered: list[int] = []
-        filling: dict[np.dtype, Pack] = {}
+        groups: list[list[int]] = []
+        sizes: dict[np.dtype, dict[int, int]] = {}
         described = []
         for position, ((dtype, shape), rule) in enumerate(zip(specs, rules, strict=True)):
-            shared = rule.shared_shape(shape)
-            described.append(f"{'string' if dtype.hasobject else dtype.name} {shared}")
+            common = rule.shared_shape(shape)
+            described.append(f"{'string' if dtype.hasobject else dtype.name} {common}")
             if rule != SUM or dtype not in _SUMMED_AS or 0 in shape:
                 self.gathered.append(position)
-                continue
-            pack, size = filling.get(dtype), math.prod(shape) * dtype.itemsize
-            alone = size >= alone_from
-            if alone or not pack or pack.size * dtype.itemsize >= bytes_per_pack:
-                self.packs.append(pack := Pack(dtype))
-                filling.update({} if alone else {dtype: pack})
-            pack.add(position, shape)
+            elif (size := math.prod(shape) * dtype.itemsize) >= alone_from:
+                groups.append([position])
+            else:
+                sizes.setdefault(dtype, {})[position] = size
+        groups += [group for each in sizes.values() for group in buckets(each, bytes_per_pack)]
+        self.packs = [Pack(group, specs) for group in groups]
         self.signature = f"{name} of {', '.join(described)}" if described else name
         if len(self.packs) > len({pack.dtype for pack in self.packs}):
             self.signature += f" in packs of {bytes_per_pack} bytes"

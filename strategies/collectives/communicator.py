@@ -75,7 +75,7 @@ class Communicator:
             return self._combine(request, request.rules, options, [request.tensors])
         signature = request.signature()
 
-        def meeting() -> list[tf.Tensor]:
+        def collective() -> list[tf.Tensor]:
             split = self._split(replica, request, options)
             combine = functools.partial(self._combine, request, split.rules, options)
             if self._ring is None:
@@ -88,7 +88,7 @@ class Communicator:
                 totals = self._ring.sum(replica, split.ring_tensors, split.packs)
             return split.merged(combined, totals)
 
-        results = self.local.attend(replica, signature, meeting)
+        results = self.local.attend(replica, signature, collective)
         for result, tensor, rule in zip(results, request.tensors, request.rules, strict=True):
             result.set_shape(rule.result_shape(tensor.shape))
         return results

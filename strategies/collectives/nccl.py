@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from strategies.collectives.bucketing import buckets
 from strategies.collectives.cross_device_ops import Algorithm
 from strategies.collectives.rules import SUM, Rule
 from strategies.runtime import graphs
@@ -56,15 +58,11 @@ class DeviceCollectives:
         for dtype in _DTYPES:
             positions = [i for i, tensor in enumerate(tensors) if tensor.dtype == dtype]
             count = min(self._algorithm.num_packs or len(positions), len(positions))
-            for share in np.array_split(positions, count) if count else ():
-                packs.append([])
-                filled = 0
-                for position in share.tolist():
-                    if 0 < bytes_per_pack <= filled:
-                        packs.append([])
-                        filled = 0
-                    packs[-1].append(position)
-                    filled += (tensors[position].shape.num_elements() or 0) * dtype.size
+            for part in np.array_split(positions, count) if count else ():
+                sizes = {
+                    i: (tensors[i].shape.num_elements() or 0) * dtype.size for i in part.tolist()
+                }
+                packs += buckets(sizes, bytes_per_pack or math.inf)
         return tuple(map(tuple, packs))
 
     def describe(

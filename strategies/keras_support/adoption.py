@@ -1,21 +1,23 @@
 """Takes models, optimizers and metrics that were made outside the scope into the strategy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from strategies.keras_support.optimizers import in_scope, summing_accumulators
-from strategies.keras_support.scope import extended_of
+from strategies.keras_support import metrics
+from strategies.keras_support.optimizers import attach
+from strategies.keras_support.scope import in_scope, is_keras, workers_of
+from strategies.runtime.patching import Wrapper, override
 from tfdist_values import _tf
 
 _Optimizer = keras.optimizers.Optimizer
 
 
-def compile_in_scope(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def compile_in_scope(original: Wrapper, self: keras.Model, *args: Any, **kwargs: Any) -> Any:
     """A model may be made outside the scope and compiled in it, or the reverse."""
-    if extended_of(self) is None:
+    if workers_of(self) is None:
         return original(self, *args, **kwargs)
     with in_scope(self.distribute_strategy):
         result = original(self, *args, **kwargs)
@@ -23,7 +25,7 @@ def compile_in_scope(original: Callable[..., Any], self: Any, *args: Any, **kwar
     return result
 
 
-def optimizers_of(model: Any) -> list[Any]:
+def optimizers_of(model: keras.Model) -> list[Any]:
     """Those that the model or a model in it holds as an attribute, and those inside them."""
     found: dict[int, Any] = {}
 
@@ -45,11 +47,11 @@ def _members(value: Any) -> Any:
     return value if isinstance(value, (list, tuple)) else [value]
 
 
-def _models_in(model: Any) -> list[Any]:
+def _models_in(model: keras.Model) -> list[Any]:
     return [layer for layer in model._flatten_layers() if isinstance(layer, keras.Model)]
 
 
-def adopt(model: Any) -> None:
+def adopt(model: keras.Model) -> None:
     """Gives each of the model's plain variables a copy on every replica, with the chief's value."""
     strategy = model.distribute_strategy
     optimizers = [*optimizers_of(model), *_mapped_optimizers(model)]
@@ -57,10 +59,14 @@ def adopt(model: Any) -> None:
     for optimizer in optimizers:
         if optimizer._distribution_strategy is _tf.distribute_lib._get_default_strategy():
             optimizer._distribution_strategy = strategy
+            attach(optimizer)
+    override(model, "_maybe_symbolic_build", _skip_early_build)
+    if is_keras(type(model).get_metrics_result):
+        override(model, "get_metrics_result", metrics.all_results)
     is_new = model._distribute_strategy is None
     if not variables and not is_new:
         return
-    with in_scope(strategy), summing_accumulators():
+    with in_scope(strategy):
         for variable in variables.values():
             identity = variable.value._unique_id
             variable._initialize(tf.convert_to_tensor(variable.value))
@@ -70,7 +76,11 @@ def adopt(model: Any) -> None:
         owner.train_function = owner.test_function = owner.predict_function = None
 
 
-def _mapped_optimizers(model: Any) -> Iterator[Any]:
+def _skip_early_build(original: Wrapper, self: keras.Model, *args: Any, **kwargs: Any) -> None:
+    """Keras would read a batch for its shapes, and drop it. One device builds in the first step."""
+
+
+def _mapped_optimizers(model: keras.Model) -> Iterator[Any]:
     """A `MultiOptimizer` only learns of those that a function picks when it is built."""
     for optimizer in optimizers_of(model):
         if hasattr(optimizer, "_optimizer_map") and not optimizer.built:
@@ -78,7 +88,7 @@ def _mapped_optimizers(model: Any) -> Iterator[Any]:
             yield from (found for found in picked if isinstance(found, _Optimizer))
 
 
-def _variables(model: Any, optimizers: list[Any]) -> list[Any]:
+def _variables(model: keras.Model, optimizers: list[keras.Optimizer]) -> list[Any]:
     # A SavedModel's functions would go on using the variables that they were loaded with.
     saved = [
         layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.TFSMLayer)

@@ -19,16 +19,16 @@ _BATCH_METHODS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_
 _warned: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def _mirrored(variables: list[Any]) -> list[Any]:
+def _mirrored(variables: list[keras.Variable]) -> list[Any]:
     found = {id(v): v for v in variables if isinstance(getattr(v, "_value", 0), MirroredVariable)}
     return list(found.values())
 
 
-def _rates(model: Any) -> list[Any]:
+def _rates(model: keras.Model) -> list[Any]:
     return _mirrored([optimizer._learning_rate for optimizer in optimizers_of(model)])
 
 
-def synchronize(workers: Workers, model: Any, training: bool, root: int = 0) -> None:
+def synchronize(workers: Workers, model: keras.Model, training: bool, root: int = 0) -> None:
     """Gives all workers `root`'s weights and, for `training`, its optimizers' state."""
     optimizers = optimizers_of(model) if training else []
     if training:
@@ -65,7 +65,7 @@ def _is_plain(value: Any) -> bool:
     return all(isinstance(v, (int, float, str, type(None))) for v in keras.tree.flatten(value))
 
 
-def _check_settings(workers: Workers, optimizers: list[Any]) -> None:
+def _check_settings(workers: Workers, optimizers: list[keras.Optimizer]) -> None:
     own = {f"{i} {k}": v for i, o in enumerate(optimizers) for k, v in _settings(o).items()}
     rows = workers.gather_bytes("the comparison of optimizers", json.dumps(own).encode())
     chiefs = json.loads(rows[0])
@@ -82,7 +82,7 @@ def _check_settings(workers: Workers, optimizers: list[Any]) -> None:
 class Agreement(keras.callbacks.Callback):
     """Runs after the user's callbacks, and passes what they did on to the other workers."""
 
-    def __init__(self, workers: Workers, model: Any, callbacks: list[Any]) -> None:
+    def __init__(self, workers: Workers, model: keras.Model, callbacks: list[Any]) -> None:
         super().__init__()
         self._workers, self._rates = workers, _rates(model)
         self.set_model(model)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from strategies.keras_support import metrics
@@ -32,7 +33,7 @@ def working_alone() -> Iterator[None]:
                 component.assign(part)
 
 
-def keep_metrics_local(model: Any, is_new: bool = False) -> None:
+def keep_metrics_local(model: keras.Model, is_new: bool = False) -> None:
     """Until the work alone ends, each metric's value is its first copy. Then it is as before."""
     for variable in (v._value for v in metrics.spread_variables(model)):
         if id(variable) not in _state.kept:

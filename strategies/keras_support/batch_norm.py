@@ -1,25 +1,22 @@
 """Batch normalisation on a replica's own rows: synchronised, or with statistics that agree."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from strategies.keras_support.scope import distributed_replica
-from strategies.replicas.context import ReplicaContext
+from strategies.replicas.context import CallState, ReplicaContext
 from strategies.runtime import graphs
+from strategies.runtime.patching import Wrapper
 from tfdist_values import MirroredVariable
 
-_STATISTICS = "batch-norm statistics"
 
-
-def is_synchronized(layer: Any) -> bool:
+def is_synchronized(layer: keras.Layer) -> bool:
     return layer.synchronized or getattr(tf.distribute.get_strategy(), "_sync_batch_norm", False)
 
 
-def moments(original: Callable[..., Any], self: Any, inputs: Any, mask: Any) -> Any:
+def moments(original: Wrapper, self: keras.Layer, inputs: Any, mask: Any) -> Any:
     replica = distributed_replica()
     if replica is None or (replica.view is not None and replica.view.region is None):
         return original(self, inputs, mask)
@@ -62,24 +59,29 @@ def _pooled_moments(replica: ReplicaContext, inputs: Any, mask: Any, axes: list[
     return tf.squeeze(mean, axes), tf.squeeze(variance, axes)
 
 
-def _average_afterwards(layer: Any, weight: Any = 1.0) -> None:
+def _average_afterwards(layer: keras.Layer, weight: Any = 1.0) -> None:
     """Each replica moves its own statistics, and one exchange at the end of the run joins them."""
     if (replica := distributed_replica()) is not None:
-        touched = replica.notes.setdefault(_STATISTICS, {})
-        touched[id(layer)] = (layer, weight)
-        replica.at_finish[_STATISTICS] = functools.partial(_average, replica, touched)
+        replica.state(_MovingStatistics).layers[id(layer)] = (layer, weight)
 
 
-def _average(replica: ReplicaContext, touched: dict[int, tuple[Any, tf.Tensor]]) -> None:
-    pairs = [
-        (variable.value, weight)
-        for layer, weight in touched.values()
-        for variable in layer.non_trainable_weights
-        if isinstance(variable.value, MirroredVariable)
-    ]
-    # The floor keeps the statistics of a layer that no replica had rows for.
-    weights = [tf.cast(tf.maximum(weight, 1e-10), v.dtype) for v, weight in pairs]
-    weighted = [variable * weight for (variable, _), weight in zip(pairs, weights, strict=True)]
-    sums = replica.reduce("SUM", weighted + weights, _STATISTICS)
-    for (variable, _), total, weight in zip(pairs, sums, sums[len(pairs) :], strict=False):
-        variable.assign(total / weight, read_value=False)
+class _MovingStatistics(CallState):
+    """The layers whose statistics one replica has moved, each with the weight of its rows."""
+
+    def __init__(self, replica: ReplicaContext) -> None:
+        super().__init__(replica)
+        self.layers: dict[int, tuple[keras.Layer, tf.Tensor]] = {}
+
+    def finish(self) -> None:
+        pairs = [
+            (variable.value, weight)
+            for layer, weight in self.layers.values()
+            for variable in layer.non_trainable_weights
+            if isinstance(variable.value, MirroredVariable)
+        ]
+        # The floor keeps the statistics of a layer that no replica had rows for.
+        weights = [tf.cast(tf.maximum(weight, 1e-10), v.dtype) for v, weight in pairs]
+        weighted = [v * weight for (v, _), weight in zip(pairs, weights, strict=True)]
+        sums = self.replica.reduce("SUM", weighted + weights, "batch-norm statistics")
+        for (variable, _), total, weight in zip(pairs, sums, sums[len(pairs) :], strict=False):
+            variable.assign(total / weight, read_value=False)

@@ -5,7 +5,7 @@ import functools
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -13,11 +13,12 @@ import tensorflow as tf
 
 from strategies.collectives.host import Workers
 from strategies.inputs.dataset import DistributedDataset
-from strategies.keras_support import adoption, agreement, alone, callbacks, steps
+from strategies.keras_support import adoption, agreement, alone, callbacks, epochs, steps
 from strategies.keras_support.saving import read_accumulators
-from strategies.keras_support.scope import extended_of
+from strategies.keras_support.scope import workers_of
 from strategies.partitioning.report import users_line
 from strategies.runtime.logs import logger
+from strategies.runtime.patching import Wrapper
 
 # The strategies that have several workers.
 jobs: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -25,27 +26,27 @@ jobs: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _running: list[Any] = []
 
 
-def fit(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    extended = extended_of(self)
-    if extended is None:
+def fit(original: Wrapper, self: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    workers = workers_of(self)
+    if workers is None:
         is_plain = self._distribute_strategy is None and not tf.distribute.has_strategy()
         if jobs and is_plain and not _averages(self):
             _warn_of_training_alone()
         return original(self, *args, **kwargs)
     adoption.adopt(self)
-    if not extended._in_multi_worker_mode():
-        return original(self, *args, **kwargs)
-    workers = extended._communicator.workers
+    if workers.size == 1:
+        with _in_progress(self):
+            return original(self, *args, **kwargs)
     call = inspect.signature(original).bind(self, *args, **kwargs)
     last = agreement.Agreement(workers, self, callbacks.given(call))
     with _in_progress(self), contextlib.closing(last), callbacks.shared(workers, call, [last]):
         history = original(*call.args, **call.kwargs)
         agreement.synchronize(workers, self, training=True)
-        read_accumulators(extended, self)
+        read_accumulators(self)
     return history
 
 
-def _averages(model: Any) -> bool:
+def _averages(model: keras.Model) -> bool:
     """An `MpiAdamOptimizer` keeps the workers together with no strategy."""
     return any(hasattr(o, "_finite_everywhere") for o in adoption.optimizers_of(model))
 
@@ -58,11 +59,10 @@ def _warn_of_training_alone() -> None:
     )
 
 
-def evaluate(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    extended = extended_of(self)
-    if extended is None or kwargs.get("_use_cached_eval_dataset"):  # The validation in a `fit`.
+def evaluate(original: Wrapper, self: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    workers = workers_of(self)
+    if workers is None or kwargs.get("_use_cached_eval_dataset"):  # The validation in a `fit`.
         return original(self, *args, **kwargs)
-    workers = extended._communicator.workers
     call = inspect.signature(original).bind(self, *args, **kwargs)
     with _started(workers, self, call, "evaluate"):
         if alone.is_alone():
@@ -71,13 +71,13 @@ def evaluate(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any)
             return original(self, *args, **kwargs)
         with callbacks.shared(workers, call, []):
             logs = original(*call.args, **call.kwargs)
-            read_accumulators(extended, self)
+            read_accumulators(self)
         return logs
 
 
-def predict(original: Callable[..., Any], self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    extended = extended_of(self)
-    if extended is None:
+def predict(original: Wrapper, self: keras.Model, x: Any, *args: Any, **kwargs: Any) -> Any:
+    workers = workers_of(self)
+    if workers is None:
         return original(self, x, *args, **kwargs)
     if isinstance(x, tf.data.Dataset):  # Any other policy would return the rows in another order.
         options = tf.data.Options()
@@ -88,21 +88,15 @@ def predict(original: Callable[..., Any], self: Any, x: Any, *args: Any, **kwarg
     call = inspect.signature(original).bind(self, x, *args, **kwargs)
     own_batches = isinstance(x, DistributedDataset) and x._uncut() is None
     with (
-        _started(extended._communicator.workers, self, call, "predict"),
+        _started(workers, self, call, "predict"),
         steps.predicting(self, own_batches),
     ):
         return original(self, x, *args, **kwargs)
 
 
-def predict_on_batch(original: Callable[..., Any], self: Any, x: Any) -> Any:
-    """One worker may call it alone."""
-    with alone.working_alone() if extended_of(self) else contextlib.nullcontext():
-        return original(self, x)
-
-
 @contextlib.contextmanager
 def _started(
-    workers: Workers, model: Any, call: inspect.BoundArguments, name: str
+    workers: Workers, model: keras.Model, call: inspect.BoundArguments, name: str
 ) -> Iterator[None]:
     """Starts `evaluate` or `predict`: together, unless only some workers' callbacks call it."""
     if workers.process_group is not None and (
@@ -113,7 +107,7 @@ def _started(
                 f"Only some workers call {name} here, but a distributed dataset needs them all. "
                 "Pass the plain dataset, or call it on every worker."
             )
-        with alone.working_alone(), workers.process_group.election.busy():
+        with alone.working_alone(), workers.process_group.election.busy(), epochs.FEEDING.applied():
             yield
         return
     if model._distribute_strategy is not None:
@@ -135,6 +129,7 @@ def _all_call(workers: Workers, name: str) -> bool:
 def _in_progress(model: keras.Model) -> Iterator[None]:
     _running.append(model)
     try:
-        yield
+        with epochs.FEEDING.applied():
+            yield
     finally:
         _running.pop()

@@ -1,36 +1,28 @@
 """Keeps layers' state alike on all replicas, and their random streams apart."""
 
+import collections
 import contextlib
 import copy
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
-from strategies.keras_support.optimizers import UPDATING
 from strategies.keras_support.scope import distributed_replica
 from strategies.partitioning import regions
 from strategies.partitioning.view import current_view
+from strategies.replicas.context import CallState, ReplicaContext
+from strategies.runtime.patching import Wrapper
 from tfdist_values import DistributedVariable, MirroredVariable
 
 _MADE_ON_FIRST_USE = ("global_seed_generator", "object_name_uids")
 
 
-def add_to_variable(original: Callable[..., Any], self: Any, value: Any) -> Any:
-    """Keras assigns `self + value`, whose sum over the replicas holds the old value many times."""
-    variable = self._value
-    summed = isinstance(variable, MirroredVariable) and variable.aggregation.name == "SUM"
-    whole = (view := current_view()) is not None and view.region is None
-    if not summed or whole or distributed_replica() is None or in_stateless_scope():
-        return original(self, value)
-    write = getattr(variable, original.__name__)
-    return write(tf.broadcast_to(tf.cast(value, variable.dtype), variable.shape))
-
-
-def look_up(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def look_up(original: Wrapper, self: keras.Layer, *args: Any, **kwargs: Any) -> Any:
     """After a sparse update, TensorFlow would copy the whole table for Keras to take a few rows."""
     replica = distributed_replica()
     table = getattr(getattr(self, "_embeddings", None), "_value", None)
@@ -43,7 +35,9 @@ def look_up(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) 
     return original(self, *args, **kwargs)
 
 
-def next_seed(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def next_seed(
+    original: Wrapper, self: keras.random.SeedGenerator, *args: Any, **kwargs: Any
+) -> Any:
     """The state stays the same everywhere, so it saves and restores on any number of replicas."""
     replica = distributed_replica()
     if replica is None or replica.is_setting_up() or in_stateless_scope():
@@ -57,22 +51,22 @@ def next_seed(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
             own = tf.zeros_like(self.state) if replica.index else original(self, *args, **kwargs)
         return replica.reduce("FIRST", [own], "the seed")[0]
     seed = original(self, *args, **kwargs)
-    if whole or replica.global_index == 0 or UPDATING in replica.modes:
+    if whole or replica.global_index == 0 or replica.mode.updating:
         return seed
     salt = zlib.crc32(str(replica.global_index).encode()) >> 1
     return tf.bitwise.bitwise_xor(seed, tf.constant([salt, 0], seed.dtype))
 
 
-def build_for_all_replicas(original: Callable[..., Any], self: Any, *args: Any) -> Any:
+def build_for_all_replicas(original: Wrapper, self: keras.Layer, *args: Any) -> Any:
     """Only the first replica to call a layer builds it, so what it writes must reach all."""
     replica = None if self.built else distributed_replica()
     if replica is None or not tf.executing_eagerly():
         return original(self, *args)
-    with replica.in_mode("setting up"):
+    with replica.in_mode(setting_up=True):
         return original(self, *args)
 
 
-def add_loss(original: Callable[..., Any], self: Any, loss: Any) -> Any:
+def add_loss(original: Wrapper, self: keras.Layer, loss: Any) -> Any:
     """A layer that sees one replica's rows adds a loss of only those."""
     view = current_view()
     if view is not None and (region := view.region) is not None:
@@ -80,11 +74,19 @@ def add_loss(original: Callable[..., Any], self: Any, loss: Any) -> Any:
     return with_own_losses(original, self, loss)
 
 
-def with_own_losses(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+class _Losses(CallState):
+    """What one replica's layers have given to `add_loss`."""
+
+    def __init__(self, replica: ReplicaContext) -> None:
+        super().__init__(replica)
+        self.by_layer: dict[int, list[tf.Tensor]] = collections.defaultdict(list)
+
+
+def with_own_losses(original: Wrapper, self: keras.Layer, *args: Any, **kwargs: Any) -> Any:
     """Another replica may call the layer between this one's call and its use of `losses`."""
     replica = distributed_replica()
     if replica is not None:
-        vars(self)["_losses"] = replica.notes.setdefault(("losses", id(self)), [])
+        vars(self)["_losses"] = replica.state(_Losses).by_layer[id(self)]
     return original(self, *args, **kwargs)
 
 

@@ -1,6 +1,5 @@
 """In a custom loop, weighs every row and token of a Keras loss as one device does."""
 
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -8,10 +7,11 @@ from keras.src.losses import loss as keras_loss
 
 from strategies.keras_support.scope import distributed_replica
 from strategies.runtime import graphs
+from strategies.runtime.patching import Wrapper
 
 
 def reduce(
-    original: Callable[..., Any],
+    original: Wrapper,
     values: Any,
     sample_weight: Any = None,
     mask: Any = None,

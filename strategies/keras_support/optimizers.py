@@ -1,34 +1,47 @@
-"""Sums gradients before an optimizer clips them or looks for overflow."""
+"""Puts a `GradientReducer` into the steps of a Keras optimizer's `apply`."""
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from strategies.extended import Extended
-from strategies.keras_support.scope import distributed_replica
-from strategies.partitioning import tape
-from strategies.partitioning.view import GlobalView
+from strategies.keras_support.scope import communicator_of, distributed_replica, in_scope, is_keras
+from strategies.keras_support.variables import holding
+from strategies.optimization.reducer import Gradient, GradientReducer
 from strategies.replicas.context import ReplicaContext
 from strategies.runtime import graphs
+from strategies.runtime.patching import Wrapper, override
 from strategies.runtime.unwrapping import unwrapped
 from strategies.variables.agreement import DriftCheck
-from tfdist_values import _tf
 
-# After the sum, every replica makes the same update to its own copy, and writes need no exchange.
-UPDATING = "updating"
-_SUMMED = "gradients summed"
-_ACCUMULATING = "accumulating"
+_drift_checks: "weakref.WeakKeyDictionary[keras.Optimizer, DriftCheck]" = (
+    weakref.WeakKeyDictionary()
+)
 
-_drift_checks: "weakref.WeakKeyDictionary[Any, DriftCheck]" = weakref.WeakKeyDictionary()
+
+def create(original: Wrapper, self: keras.Optimizer, *args: Any, **kwargs: Any) -> None:
+    """Wraps an optimizer's constructor."""
+    original(self, *args, **kwargs)
+    if communicator_of(self._distribution_strategy) is not None:
+        attach(self)
+
+
+def attach(optimizer: keras.Optimizer) -> None:
+    """Sets the hooks of one optimizer that belongs to a strategy of ours."""
+    for name, wrapper in OVERRIDES.items():
+        if hasattr(optimizer, name):
+            override(optimizer, name, wrapper)
+    if is_keras(type(optimizer).apply):
+        # In `strategy.run(optimizer.apply, ...)`, a bound method would miss the class's patch.
+        override(optimizer, "apply", lambda method, *args, **kwargs: method(*args, **kwargs))
 
 
 def apply(
-    original: Callable[..., Any], self: Any, grads: Any, trainable_variables: Any = None
-) -> Any:
+    original: Wrapper, self: keras.Optimizer, grads: Any, trainable_variables: Any = None
+) -> None:
+    """Applies the sum of the replicas' gradients."""
     replica = distributed_replica()
     if replica is None or not len(grads):
         return original(self, grads, trainable_variables)
@@ -38,31 +51,16 @@ def apply(
     _prepare(replica, self, variables)
     if len(variables) != len(grads):
         return original(self, grads, trainable_variables)  # Which says what is wrong.
-    with contextlib.ExitStack() as stack:
-        if (view := replica.view) is not None:
-            grads, is_summed = _leave_view(view, self, list(grads), variables)
-            stack.enter_context(view.internal())
-            stack.enter_context(replica.seeing(None))
-            if is_summed:
-                stack.enter_context(replica.in_mode(_SUMMED))
-        if UPDATING not in replica.modes:
-            if view is None:
-                _check_for_drift(replica, self)
-            stack.enter_context(replica.before_later_exchanges())
-        if _SUMMED not in replica.modes:
-            grads = _exchange(replica, self, list(grads), variables)
-            if _accumulates(self):
-                used = [v for g, v in zip(grads, variables, strict=True) if _is_step(g, v)]
-                stack.enter_context(replica.in_mode(_ACCUMULATING, used))
-            else:
-                stack.enter_context(replica.in_mode(_SUMMED))
-        stack.enter_context(replica.in_mode(UPDATING))
-        stack.enter_context(_tf.distribute_lib.UpdateContext(replica.index))
-        return original(self, grads, trainable_variables)
+    if replica.view is None and not replica.mode.updating:
+        _check_for_drift(replica, self)
+    overwrites = [getattr(v, "overwrite_with_gradient", False) for v in variables]
+    accumulates = bool(getattr(self, "inner_optimizer", self).gradient_accumulation_steps)
+    with replica.state(GradientReducer).updating(grads, variables, overwrites, accumulates) as sums:
+        return original(self, sums, trainable_variables)
 
 
-def _check_for_drift(replica: ReplicaContext, optimizer: Any) -> None:
-    workers = replica.strategy._workers
+def _check_for_drift(replica: ReplicaContext, optimizer: keras.Optimizer) -> None:
+    workers = replica.communicator.workers
     if workers.size == 1 or replica.index > 0:
         return
     if optimizer not in _drift_checks:
@@ -76,48 +74,10 @@ def _check_for_drift(replica: ReplicaContext, optimizer: Any) -> None:
         graphs.on_each_call(check.before_step)
 
 
-def _leave_view(
-    view: GlobalView, optimizer: Any, grads: list[Any], variables: Sequence[Any]
-) -> tuple[list[Any], bool]:
-    """Returns the gradients that this replica holds, and whether they are summed already."""
-    pairs = list(zip(grads, variables, strict=True))
-    steps = [g for g, v in pairs if _is_step(g, v)]
-    is_summed = (
-        view.lazy and not _accumulates(optimizer) and all(tape.is_summed(view, g) for g in steps)
-    )
-    with view.internal():
-        return [
-            tape.share(view, g) if _is_step(g, v) and not is_summed else view.all_whole(g)
-            for g, v in pairs
-        ], is_summed
-
-
-def _accumulates(optimizer: Any) -> bool:
-    return bool(getattr(optimizer, "inner_optimizer", optimizer).gradient_accumulation_steps)
-
-
-def _is_step(gradient: Any, variable: Any) -> bool:
-    """The "gradient" of a float8 scale is its next value instead."""
-    return gradient is not None and not getattr(variable, "overwrite_with_gradient", False)
-
-
-def _exchange(
-    replica: ReplicaContext, optimizer: Any, grads: list[Any], variables: Sequence[Any]
-) -> list[Any]:
-    pairs = list(zip(grads, variables, strict=True))
-    steps = [g if _is_step(g, v) else None for g, v in pairs]
-    scales = [None if _is_step(g, v) else g for g, v in pairs]
-    if not _accumulates(optimizer):
-        steps = replica.sum_gradients(steps, variables)
-    if any(scale is not None for scale in scales):
-        scales = replica.reduce("MAX", scales, "float8 scales")
-    return [scale if step is None else step for step, scale in zip(steps, scales, strict=True)]
-
-
-def _prepare(replica: ReplicaContext, optimizer: Any, variables: Sequence[Any]) -> None:
-    extended = replica.strategy.extended
+def _prepare(replica: ReplicaContext, optimizer: keras.Optimizer, variables: Sequence[Any]) -> None:
+    """Checks that all is in the strategy's scope, and builds the optimizer for all replicas."""
     for variable in (optimizer._iterations, *variables):
-        if not extended.variable_created_in_scope(variable):
+        if not replica.strategy.extended.variable_created_in_scope(variable):
             raise ValueError(
                 f"Variable {getattr(variable, 'path', variable.name)!r} was not created in this "
                 "strategy's scope, so the replicas cannot update it together. Create the model "
@@ -126,15 +86,15 @@ def _prepare(replica: ReplicaContext, optimizer: Any, variables: Sequence[Any]) 
     if optimizer.built or not variables:
         return
     # A loss that was scaled before the build has the initial scale as a constant in its trace.
-    trace_again = type(optimizer).scale_loss is not keras.optimizers.Optimizer.scale_loss
+    trace_again = type(optimizer).scale_loss is not keras.Optimizer.scale_loss
 
-    def creator(next_creator: Callable[..., Any], **options: Any) -> Any:
+    def creator(next_creator: Wrapper, **options: Any) -> tf.Variable:
         """A `tf.function` that sees a variable being created traces every replica once more."""
         return next_creator(**{**options, "experimental_enable_variable_lifting": trace_again})
 
     with (
         tf.init_scope(),
-        replica.in_mode("setting up"),
+        replica.in_mode(setting_up=True),
         tf.variable_creator_scope(creator),
         keras.name_scope(optimizer.name, caller=optimizer),
     ):
@@ -142,84 +102,57 @@ def _prepare(replica: ReplicaContext, optimizer: Any, variables: Sequence[Any]) 
     optimizer.built = True
 
 
-def clip(original: Callable[..., Any], self: Any, grads: Any) -> Any:
+def build_in_scope(optimizer: keras.Optimizer | None, variables: Sequence[Any]) -> None:
+    if optimizer is not None and not optimizer.built:
+        with in_scope(optimizer._distribution_strategy):
+            optimizer.build(variables)
+
+
+def _reducer() -> GradientReducer | None:
+    replica = distributed_replica()
+    return replica.state(GradientReducer) if replica and replica.mode.updating else None
+
+
+def _clip(original: Wrapper, self: keras.Optimizer, grads: list[Gradient]) -> list[Gradient]:
     """With accumulation, Keras gets here once in k steps, just before it updates."""
-    replica = distributed_replica()
-    if replica is not None and _ACCUMULATING in replica.modes and _SUMMED not in replica.modes:
-        grads = replica.sum_gradients(grads, replica.modes[_ACCUMULATING])
-    return original(self, grads)
+    reducer = _reducer()
+    return original(self, grads if reducer is None else reducer.finish_sum(grads))
 
 
-def check_finite(original: Callable[..., Any], self: Any, grads: Any) -> Any:
-    finite, replica = original(self, grads), distributed_replica()
-    if hasattr(self.inner_optimizer, "_finite_everywhere"):  # An MpiAdamOptimizer.
-        return self.inner_optimizer._finite_everywhere(finite)
-    if replica is None or _ACCUMULATING not in replica.modes:
-        return finite
-    return replica.reduce("MIN", [finite], "overflow check")[0]
+def _check_finite(original: Wrapper, self: keras.Optimizer, grads: list[Gradient]) -> tf.Tensor:
+    finite, reducer = original(self, grads), _reducer()
+    return finite if reducer is None else reducer.all_finite(finite)
 
 
-def skip_late_sum(original: Callable[..., Any], self: Any, grads_and_vars: Any) -> Any:
-    replica = distributed_replica()
-    already_summed = replica is not None and UPDATING in replica.modes
-    return grads_and_vars if already_summed else original(self, grads_and_vars)
+def _skip_late_sum(original: Wrapper, self: keras.Optimizer, grads_and_vars: Any) -> Any:
+    """Keras would sum after clipping."""
+    return original(self, grads_and_vars) if _reducer() is None else grads_and_vars
 
 
-def update_all(
-    original: Callable[..., Any], self: Any, distribution: Any, grads_and_vars: Any, rate: Any
-) -> Any:
+def _update_all(
+    original: Wrapper, self: keras.Optimizer, distribution: Any, grads_and_vars: Any, rate: Any
+) -> None:
     """Reads the step count and the learning rate once, not once for each variable.
 
     The graph optimizer can then merge what Adam derives from them, a third of its operations.
     """
-    stock_rule = type(self).update_step.__module__.startswith("keras.")
-    if distributed_replica() is None or tf.executing_eagerly() or not stock_rule:
+    if _reducer() is None or tf.executing_eagerly() or not is_keras(type(self).update_step):
         return original(self, distribution, grads_and_vars, rate)
     rate = tf.convert_to_tensor(rate) if isinstance(rate, keras.Variable) else rate
     with holding([self._iterations], [tf.convert_to_tensor(self._iterations)]):
         return original(self, distribution, grads_and_vars, rate)
 
 
-@contextlib.contextmanager
-def holding(variables: Sequence[Any], tensors: Sequence[tf.Tensor]) -> Iterator[None]:
-    """Makes Keras variables read as these tensors for a while."""
-    originals = [variable._value for variable in variables]
-    try:
-        for variable, tensor in zip(variables, tensors, strict=True):
-            variable._value = tensor
-        yield
-    finally:
-        for variable, original in zip(variables, originals, strict=True):
-            variable._value = original
+def _add_slot(original: Wrapper, self: keras.Optimizer, *args: Any, **kwargs: Any) -> Any:
+    """Lets `build` be called outside the scope."""
+    with in_scope(self._distribution_strategy):
+        return original(self, *args, **kwargs)
 
 
-def add_slot(
-    original: Callable[..., Any], self: Any, reference_variable: Any, *args: Any, **kwargs: Any
-) -> Any:
-    strategy = self._distribution_strategy
-    if not isinstance(strategy.extended, Extended):
-        return original(self, reference_variable, *args, **kwargs)
-    with in_scope(strategy), summing_accumulators():
-        return original(self, reference_variable, *args, **kwargs)
-
-
-def summing_accumulators() -> contextlib.AbstractContextManager[None]:
-    """Each replica accumulates its own gradients, so an accumulator's value is their sum."""
-
-    def summed_on_read(next_creator: Callable[..., Any], **options: Any) -> Any:
-        if (options.get("name") or "").endswith("_gradient_accumulator"):
-            options["synchronization"] = tf.VariableSynchronization.ON_READ
-            options["aggregation"] = tf.VariableAggregation.SUM
-        return next_creator(**options)
-
-    return tf.variable_creator_scope(summed_on_read)
-
-
-def build_in_scope(optimizer: Any, variables: Sequence[Any]) -> None:
-    if optimizer is not None and not optimizer.built:
-        with in_scope(optimizer._distribution_strategy):
-            optimizer.build(variables)
-
-
-def in_scope(strategy: tf.distribute.Strategy) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext() if tf.distribute.has_strategy() else strategy.scope()
+OVERRIDES: dict[str, Wrapper] = {
+    "_clip_gradients": _clip,
+    "check_finite": _check_finite,
+    "_all_reduce_sum_gradients": _skip_late_sum,
+    "_distributed_tf_update_step": _update_all,
+    "add_variable_from_reference": _add_slot,
+}

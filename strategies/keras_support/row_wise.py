@@ -5,15 +5,16 @@ what has loops or draws random numbers, and what is common enough for its tracin
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from strategies.keras_support import batch_norm
+from strategies.keras_support.scope import is_keras
 from strategies.partitioning import regions, wrappers
 from strategies.partitioning.view import GlobalView, current_view
+from strategies.runtime.patching import Wrapper
 
 # By the least rank of an input that has a batch axis.
 _LAYERS = {
@@ -48,7 +49,7 @@ _RECURRENT = (keras.layers.RNN, keras.layers.Bidirectional)
 _ATTENTION = (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)
 
 
-def call_layer(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def call_layer(original: Wrapper, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps the call of a layer that is built, before its activity is regularised."""
     call = functools.partial(original, self)
     if choice := getattr(self, wrappers.CHOICE, None):
@@ -62,11 +63,11 @@ def call_layer(original: Callable[..., Any], self: Any, *args: Any, **kwargs: An
         return call(*args, **kwargs)
 
 
-def _name(layer: Any) -> str:
+def _name(layer: keras.Layer) -> str:
     return f"{type(layer).__name__} {layer.name!r}"
 
 
-def _splits(view: GlobalView, layer: Any, args: Any, kwargs: Any) -> bool:
+def _splits(view: GlobalView, layer: keras.Layer, args: Any, kwargs: Any) -> bool:
     if type(layer) not in LEAST_RANKS:
         return False
     if any(isinstance(v, (tf.Variable, keras.Variable)) for v in tf.nest.flatten((args, kwargs))):
@@ -84,13 +85,13 @@ def _splits(view: GlobalView, layer: Any, args: Any, kwargs: Any) -> bool:
     return has_rows and _is_row_wise(layer, tensors[0].shape.rank)
 
 
-def _is_row_wise(layer: Any, rank: int) -> bool:
+def _is_row_wise(layer: keras.Layer, rank: int) -> bool:
     """Whether a listed layer's settings leave the rows apart, for an input of that rank."""
     if "call" in vars(layer) or getattr(layer, "stateful", False) or layer.quantization_mode:
         return False
     activations = [getattr(layer, name, None) for name in ("activation", "recurrent_activation")]
     functions = [*activations, getattr(layer, "_standardize", None), getattr(layer, "_split", None)]
-    if any(callable(f) and not _is_keras(f) for f in functions):
+    if any(callable(f) and not is_keras(f) for f in functions):
         return False
     axes = tf.nest.flatten([getattr(layer, "axis", -1), getattr(layer, "_attention_axes", None)])
     if any(axis is not None and axis % max(rank, 2) == 0 for axis in axes):
@@ -106,19 +107,15 @@ def _is_row_wise(layer: Any, rank: int) -> bool:
     return isinstance(layer, _ATTENTION) or all(map(_is_row_wise_part, layer._layers))
 
 
-def _is_row_wise_part(layer: Any) -> bool:
+def _is_row_wise_part(layer: keras.Layer) -> bool:
     """For a layer that another holds. Keras's cells are row-wise inside a recurrent layer."""
-    is_known = type(layer) in LEAST_RANKS or (_is_keras(layer) and "Cell" in type(layer).__name__)
+    is_known = type(layer) in LEAST_RANKS or (is_keras(layer) and "Cell" in type(layer).__name__)
     if type(layer) is keras.Sequential:
         return all(map(_is_row_wise_part, layer.layers))
     return is_known and _is_row_wise(layer, 2)
 
 
-def _is_keras(value: Any) -> bool:
-    return getattr(value, "__module__", "").startswith("keras.src.")
-
-
-def call_loss(original: Callable[..., Any], self: Any, y_true: Any, y_pred: Any) -> Any:
+def call_loss(original: Wrapper, self: Any, y_true: Any, y_pred: Any) -> Any:
     """CTC is the one built-in loss that treats each row by itself in a loop."""
     view, call = current_view(), functools.partial(original, self)
     if view is None or not view.lazy or not regions.can_split(view):

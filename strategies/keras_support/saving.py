@@ -2,23 +2,21 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import keras
+
 from strategies.checkpoint import atomic_writes
-from strategies.extended import Extended
-from strategies.keras_support import metrics
-from strategies.keras_support.optimizers import holding
-from strategies.keras_support.scope import extended_of
+from strategies.keras_support.scope import workers_of
+from strategies.keras_support.variables import group_of, holding, summed_on_read
+from strategies.runtime.patching import Wrapper
 
 
-def save(original: Callable[..., Any], model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-    extended = extended_of(model)
-    if (
-        extended is None
-        or not isinstance(filepath, (str, os.PathLike))
-        or atomic_writes.is_writing()
-    ):
+def save(original: Wrapper, model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> None:
+    """Writes a file once, and whole or not at all."""
+    workers, is_path = workers_of(model), isinstance(filepath, (str, os.PathLike))
+    if workers is None or not is_path or atomic_writes.is_writing():
         return original(model, filepath, *args, **kwargs)
     path = os.fspath(filepath)
 
@@ -27,54 +25,36 @@ def save(original: Callable[..., Any], model: Any, filepath: Any, *args: Any, **
             original(model, draft, *args, **kwargs)
             publish()
 
-    with whole_accumulators(extended, model):
-        return atomic_writes.write_once(extended._communicator.workers, path, write)
+    with whole_variables(model):
+        return atomic_writes.write_once(workers, path, write)
 
 
-def export(
-    original: Callable[..., Any], self: Any, filepath: Any, *args: Any, **kwargs: Any
-) -> Any:
-    extended = extended_of(self)
-    if extended is None or not isinstance(filepath, (str, os.PathLike)):
+def export(original: Wrapper, self: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> None:
+    """Exports to one path once."""
+    workers = workers_of(self)
+    if workers is None or not isinstance(filepath, (str, os.PathLike)):
         return original(self, filepath, *args, **kwargs)
-    workers, path = extended._communicator.workers, os.fspath(filepath)
     return atomic_writes.write_once(
-        workers, path, lambda: original(self, filepath, *args, **kwargs)
+        workers, os.fspath(filepath), lambda: original(self, filepath, *args, **kwargs)
     )
 
 
-def make_folder(
-    original: Callable[..., Any], self: Any, epoch: Any, batch: Any, logs: Any, filepath: str
-) -> Any:
-    """Keras looks for the folder and then makes it, which fails if another worker was quicker."""
-    should_save, folder = original(self, epoch, batch, logs, filepath), os.path.dirname(filepath)
-    if (
-        should_save
-        and extended_of(self.model) is not None
-        and folder
-        and atomic_writes.is_local(folder)
-    ):
-        os.makedirs(folder, exist_ok=True)
-    return should_save
-
-
-def _spread_variables(model: Any) -> list[Any]:
+def _spread_variables(model: keras.Model) -> list[keras.Variable]:
     optimizer = getattr(model, "optimizer", None)
-    return metrics.summed_on_read([*model.weights, *getattr(optimizer, "variables", ())])
+    return summed_on_read([*model.weights, *getattr(optimizer, "variables", ())])
 
 
-def read_accumulators(extended: Extended, model: Any) -> None:
-    """Every worker then knows their totals, and one may go on to save them alone."""
-    extended._variables.group.read_totals([v._value for v in _spread_variables(model)])
+def read_accumulators(model: keras.Model) -> None:
+    """Lets every worker know their totals, so that one may go on to save them alone."""
+    group_of(model).read_totals([variable._value for variable in _spread_variables(model)])
 
 
 @contextlib.contextmanager
-def whole_accumulators(extended: Extended, model: Any) -> Iterator[None]:
+def whole_variables(model: keras.Model) -> Iterator[None]:
     """Reads what is spread over the workers while they are all here. Only one goes on to write."""
-    spread = _spread_variables(model)
-    if not spread or extended._communicator.workers.size == 1:
+    spread, workers = _spread_variables(model), workers_of(model)
+    if not spread or workers is None or workers.size == 1:
         yield
         return
-    totals = extended._variables.group.read_all_for_saving([v._value for v in spread])
-    with holding(spread, totals):
+    with holding(spread, group_of(model).read_all_for_saving([v._value for v in spread])):
         yield

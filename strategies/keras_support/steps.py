@@ -9,24 +9,41 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from strategies.extended import Extended
 from strategies.inputs import dataset as inputs
 from strategies.inputs.inspection import Pipeline
 from strategies.inputs.iterator import DistributedIterator
 from strategies.inputs.sharding import WholeBatches
 from strategies.keras_support import adoption, alone, metrics
-from strategies.keras_support.scope import extended_of
+from strategies.keras_support.scope import communicator_of
 from strategies.partitioning.step import Step
 from strategies.partitioning.view import Plan
+from strategies.runtime.patching import Wrapper
 from tfdist_values import select_replica
 
 
-def _is_distributed(model: Any) -> bool:
-    extended = extended_of(model)
-    return extended is not None and extended._num_replicas_in_sync > 1
+def _is_distributed(model: keras.Model) -> bool:
+    communicator = communicator_of(model.distribute_strategy)
+    return communicator is not None and communicator.num_replicas > 1
 
 
-def _step(model: Any, function: Any, plan: Plan = Plan.SPLIT) -> Step:
+class _AgreeingModel:
+    """Stands for a model and its strategy while Keras makes a step function.
+
+    The replicas already agree on what a step returns, so Keras must not average their results.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model, self._strategy = model, model.distribute_strategy
+        self.distribute_strategy = self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        return select_replica(0, self._strategy.run(function, args))
+
+
+def _step(model: keras.Model, function: Any, plan: Plan = Plan.SPLIT) -> Step:
     def summed() -> list[Any]:
         variables = [variable._value for variable in metrics.spread_variables(model)]
         return [v for v in variables if v.aggregation == tf.VariableAggregation.SUM]
@@ -35,16 +52,17 @@ def _step(model: Any, function: Any, plan: Plan = Plan.SPLIT) -> Step:
     return Step(model.distribute_strategy, function, name, summed, plan)
 
 
-def make_function(original: Callable[..., Any], self: Any, step_function: Any) -> Any:
+def make_function(original: Wrapper, self: keras.Model, step_function: Any) -> Any:
     """Returns the function that trains or tests on an iterator's next batches."""
     if not _is_distributed(self):
         return original(self, step_function)
     if self._distribute_strategy is not None and not alone.is_alone():
         adoption.adopt(self)
     step, lone_step = _step(self, step_function), _step(self, step_function, Plan.ALONE)
-    communicator = self.distribute_strategy.extended._communicator
-    functions = functools.cache(lambda plan: original(self, step.on_whole_batch))
-    lone_function = functools.cache(lambda: original(self, lone_step.on_whole_batch))
+    communicator, model = communicator_of(self.distribute_strategy), _AgreeingModel(self)
+    assert communicator is not None
+    functions = functools.cache(lambda plan: original(model, step.on_whole_batch))
+    lone_function = functools.cache(lambda: original(model, lone_step.on_whole_batch))
     source = Pipeline(tf.data.Dataset.range(0))  # Nothing is known of where lone batches are from.
 
     def on_whole(batch: Any) -> Any:
@@ -84,24 +102,20 @@ def _as_tensor(leaf: Any) -> Any:
     return leaf if keep else tf.convert_to_tensor(leaf)
 
 
-def first_result(original: Callable[..., Any], values: Any, strategy: Any, reduction: str) -> Any:
-    """The replicas already agree on what a step returns."""
-    if not isinstance(strategy.extended, Extended) or strategy.num_replicas_in_sync == 1:
-        return original(values, strategy, reduction)
-    return select_replica(0, values)
-
-
 class _PredictFunction:
-    """Predicts a list of batches, and joins the outputs."""
+    """Predicts a list of batches, and joins the outputs.
 
-    def __init__(self, model: Any) -> None:
+    Outside `predict`, as in `predict_on_batch`, a worker may be calling it alone.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
         self._eagerly = model.run_eagerly
         self._together, self._alone = (
             self._prepared(model, plan) for plan in (Plan.SPLIT, Plan.ALONE)
         )
-        self.own_batches = False
+        self.in_predict = self.own_batches = False
 
-    def _prepared(self, model: Any, plan: Plan) -> tuple[Step, Callable[[Any], Any]]:
+    def _prepared(self, model: keras.Model, plan: Plan) -> tuple[Step, Callable[[Any], Any]]:
         step = _step(model, model.predict_step, plan)
 
         def predict_step(batch: Any) -> Any:
@@ -114,7 +128,8 @@ class _PredictFunction:
         return step, predict_step if self._eagerly else lambda batch: traced(step.plan)(batch)
 
     def __call__(self, batches: list[Any]) -> Any:
-        outputs = list(map(self._predict, batches))
+        with contextlib.nullcontext() if self.in_predict else alone.working_alone():
+            outputs = list(map(self._predict, batches))
         return outputs[0] if len(outputs) == 1 else keras.tree.map_structure(_joined, *outputs)
 
     def _predict(self, batch: Any) -> Any:
@@ -130,7 +145,7 @@ def _joined(*parts: Any) -> Any:
     return tf.stack(parts) if parts[0].shape.rank == 0 else tf.concat(parts, 0)
 
 
-def make_predict_function(original: Callable[..., Any], self: Any, force: bool = False) -> Any:
+def make_predict_function(original: Wrapper, self: keras.Model, force: bool = False) -> Any:
     if not _is_distributed(self):
         return original(self, force)
     if self.predict_function is None or force:
@@ -139,14 +154,15 @@ def make_predict_function(original: Callable[..., Any], self: Any, force: bool =
 
 
 @contextlib.contextmanager
-def predicting(model: Any, own_batches: bool) -> Iterator[None]:
-    """Tells the model's predict function whether its batches will be the replicas' own."""
-    if not own_batches or not _is_distributed(model):
+def predicting(model: keras.Model, own_batches: bool) -> Iterator[None]:
+    """Tells the model's predict function that `predict` runs, and what batches it will get."""
+    function = model.make_predict_function() if _is_distributed(model) else None
+    if not isinstance(function, _PredictFunction):
         yield
         return
-    function = model.make_predict_function()
-    function.own_batches = True
+    previous = function.in_predict, function.own_batches
+    function.in_predict, function.own_batches = True, own_batches
     try:
         yield
     finally:
-        function.own_batches = False
+        function.in_predict, function.own_batches = previous

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from strategies import keras_support
 from strategies.collectives.rules import Rule
+from strategies.keras_support import loss_scaling
 from strategies.mpi import averaging
 from strategies.mpi.ranks import ranks_of
 from strategies.mpi.sync import copy_from_first
@@ -41,7 +41,7 @@ class MpiAdamOptimizer(keras.optimizers.Adam):
 
     def __init__(self, learning_rate: Any = 0.001, *, comm: Any = None, **kwargs: Any) -> None:
         _refuse_strategy()
-        keras_support.install()
+        loss_scaling.install()
         super().__init__(learning_rate, **kwargs)
         self._unsaved = _Unsaved(comm)
 

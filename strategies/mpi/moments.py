@@ -11,6 +11,7 @@ import tensorflow as tf
 from strategies.collectives import encoding
 from strategies.collectives.host import Workers
 from strategies.mpi.ranks import raise_problems, ranks_of
+from strategies.replicas.moments import squares_about
 
 _BLOCK_ELEMENTS = 1 << 18  # Bounds the float64 copies of, say, a large batch of uint8 images.
 _MESSAGE_DTYPES = (np.dtype(np.uint8), np.dtype(np.float64))
@@ -163,11 +164,7 @@ def _pool(
         mean = sum(sums[0] for _, sums in filled) / count
         results = [mean]
         if with_std:
-            spread = 0.0
-            for header, (total, distances, squares) in filled:
-                # `distances` would be zero, had the rank's own mean not been rounded.
-                shift = total / header.rows - mean
-                spread += squares + shift * (2 * distances + header.rows * shift)
+            spread = sum(squares_about(mean, h.rows, s[0] / h.rows, *s[1:]) for h, s in filled)
             results.append(np.sqrt(np.maximum(spread, 0) / count))
     axes = (filled[0][0].axis,) if keepdims else ()
     return [*(np.expand_dims(r, axes).astype(dtype) for r in results), np.array(count, np.int64)]

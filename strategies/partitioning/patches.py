@@ -1,8 +1,7 @@
-"""The functions of TensorFlow that must know about the global view. Elsewhere they are inert."""
+"""The functions of TensorFlow that must know about the global view, while replicas run."""
 
 import functools
 import zlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from strategies.partitioning import tape
 from strategies.partitioning.view import GlobalView, Plan, Scope, current_view
 from strategies.replicas import count
 from strategies.replicas.context import current_replica
-from strategies.runtime import versions
+from strategies.runtime.patching import IN_REPLICAS, Patch, Wrapper
 from tfdist_values import _tf
 
 _MAX_SEED = 2**31 - 1
@@ -20,17 +19,18 @@ _MAX_SEED = 2**31 - 1
 
 @functools.cache
 def install() -> None:
-    for owner, name, parameters, wrapper in (
-        (tf.GradientTape, "gradient", "self target sources output_gradients", tape.gradient),
-        (tf.GradientTape, "watch", "self tensor", tape.watch),
-        (_tf.polymorphic_function.Function, "__call__", "self", _inline),
-        (_tf.concrete_function.ConcreteFunction, "_call_flat", "self", _call_concrete),
-        (_tf.gradients_util, "_GradientsHelper", "ys xs", _graph_gradients),
-        (_tf.constant_op, "_constant_impl", "value", _constant),
-        (_tf.random_seed, "get_seed", "op_seed", _seeds),
-        (tf.random.Generator, "_preprocess_key", "self key", _generator_key),
-    ):
-        versions.wrap("TensorFlow", owner, name, parameters, wrapper)
+    IN_REPLICAS.add(
+        [
+            Patch(tf.GradientTape, "gradient", tape.gradient),
+            Patch(tf.GradientTape, "watch", tape.watch),
+            Patch(_tf.polymorphic_function.Function, "__call__", _inline),
+            Patch(_tf.concrete_function.ConcreteFunction, "_call_flat", _call_concrete),
+            Patch(_tf.gradients_util, "_GradientsHelper", _graph_gradients),
+            Patch(_tf.constant_op, "_constant_impl", _constant),
+            Patch(_tf.random_seed, "get_seed", _seeds),
+            Patch(tf.random.Generator, "_preprocess_key", _generator_key),
+        ]
+    )
 
 
 def _tracing_view() -> GlobalView | None:
@@ -39,7 +39,7 @@ def _tracing_view() -> GlobalView | None:
     return view if view is not None and view.scope is Scope.GLOBAL and view.is_tracing() else None
 
 
-def _inline(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _inline(original: Wrapper, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """As one operation, a nested function would need all rows, and hide the tapes inside it."""
     if _tracing_view() is None:
         return original(function, *args, **kwargs)
@@ -71,7 +71,7 @@ def _inline(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs
 
 
 def _call_concrete(
-    original: Callable[..., Any], function: Any, tensor_inputs: Any, captured_inputs: Any
+    original: Wrapper, function: Any, tensor_inputs: Any, captured_inputs: Any
 ) -> Any:
     """A tape records such a call with the inputs given here, so they must be the real ones."""
     if (view := _tracing_view()) is not None:
@@ -82,7 +82,7 @@ def _call_concrete(
     return original(function, tensor_inputs, captured_inputs)
 
 
-def _graph_gradients(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _graph_gradients(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
     """`tf.gradients` follows a graph's edges, of which stand-ins have none."""
     view = current_view()
     is_users = kwargs.get("src_graph") is None
@@ -91,11 +91,11 @@ def _graph_gradients(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
     return original(*args, **kwargs)
 
 
-def _constant(original: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
+def _constant(original: Wrapper, value: Any, *args: Any, **kwargs: Any) -> Any:
     return original(count.current(value), *args, **kwargs)
 
 
-def _generator_key(original: Callable[..., Any], generator: Any, key: tf.Tensor) -> tf.Tensor:
+def _generator_key(original: Wrapper, generator: Any, key: tf.Tensor) -> tf.Tensor:
     """A generator mixes the replica's number into its key, which is right only for own rows."""
     view = current_view()
     if view is None:
@@ -106,7 +106,7 @@ def _generator_key(original: Callable[..., Any], generator: Any, key: tf.Tensor)
         return original(generator, key)
 
 
-def _seeds(original: Callable[..., Any], op_seed: Any) -> Any:
+def _seeds(original: Wrapper, op_seed: Any) -> Any:
     """Replicas draw unlike numbers for their own rows, and like ones for the whole batch."""
     replica = current_replica()
     if replica is None or replica.count == 1 or replica.is_setting_up() or tf.is_tensor(op_seed):

@@ -1,6 +1,6 @@
 """Gradients in the global view. A tape records the replica's parts, never their stand-ins."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -9,11 +9,12 @@ from strategies.partitioning import partition as moves
 from strategies.partitioning.placements import Alias, Partial, Pieces, Rows, Sizes
 from strategies.partitioning.view import GlobalView, Origin, Plan, Scope, current_view
 from strategies.replicas.gradients import is_differentiable
+from strategies.runtime.patching import Wrapper
 from strategies.runtime.unwrapping import container_of, unwrapped
 from tfdist_values import _tf
 
 
-def watch(original: Callable[..., Any], self: tf.GradientTape, tensor: Any) -> Any:
+def watch(original: Wrapper, self: tf.GradientTape, tensor: Any) -> Any:
     """Wraps `GradientTape.watch`."""
     view = current_view()
     if view is None or not view.is_tracing():
@@ -22,7 +23,7 @@ def watch(original: Callable[..., Any], self: tf.GradientTape, tensor: Any) -> A
 
 
 def gradient(
-    original: Callable[..., Any],
+    original: Wrapper,
     self: tf.GradientTape,
     target: Any,
     sources: Any,

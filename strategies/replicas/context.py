@@ -1,8 +1,9 @@
 """What a function sees of the other replicas while it runs on one."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
@@ -10,12 +11,38 @@ from strategies.collectives import request as requests
 from strategies.collectives.request import Request
 from strategies.replicas import gradients
 from strategies.replicas.scheduler import SyncPoint
-from strategies.runtime import graphs
 from tfdist_values import _tf, regroup, select_replica
 
 if TYPE_CHECKING:
     from strategies.partitioning.view import GlobalView
     from strategies.replicas.run import Run
+
+
+class Mode(NamedTuple):
+    """What a replica is doing. A `tf.function` gets a trace for each mode that it is called in.
+
+    Attributes:
+        setting_up: It is building a layer or an optimizer, on behalf of all replicas.
+        updating: It is in an optimizer's update, where all replicas write the same values.
+        gradients_summed: That update's gradients are those of all replicas already.
+    """
+
+    setting_up: bool = False
+    updating: bool = False
+    gradients_summed: bool = False
+
+
+class CallState:
+    """What a higher layer keeps for one replica, for the length of one `strategy.run`."""
+
+    def __init__(self, replica: "ReplicaContext") -> None:
+        self.replica = replica
+
+    def finish(self) -> None:
+        """Called once the user's function has returned."""
+
+
+_State = TypeVar("_State", bound=CallState)
 
 
 class ReplicaContext(tf.distribute.ReplicaContext):
@@ -26,21 +53,19 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         global_index: Its position among all replicas.
         count: The number of replicas, whatever `num_replicas_in_sync` says.
         view: Set while a step sees the whole batch. The public methods then act as on one device.
-        modes: Named state that changes what is traced. See `in_mode`.
-        notes: Whatever others want to keep for the length of this call.
-        at_finish: Named work to do once the user's function has returned.
+        mode: What the replica is doing, where that changes what is traced.
     """
 
     def __init__(self, run: "Run", index: int) -> None:
-        self._run, self._communicator = run, run.communicator
+        self._run, self.communicator = run, run.communicator
         self.index, self.global_index = index, run.communicator.first_replica + index
         self.device = run.communicator.devices[index]
         self.count, self.host = run.communicator.num_replicas, run.communicator.workers.host
         self.view: GlobalView | None = None
         self.backward_order = gradients.BackwardOrder()
-        self.modes: dict[str, Any] = {}
-        self.notes: dict[Hashable, Any] = {}
-        self.at_finish: dict[str, Callable[[], None]] = {}
+        self.mode = Mode()
+        self._states: dict[type, Any] = {}
+        self._gradients_named: collections.Counter[tf.Graph | None] = collections.Counter()
         super().__init__(run.strategy, self.global_index)
 
     def __enter__(self) -> None:
@@ -99,12 +124,9 @@ class ReplicaContext(tf.distribute.ReplicaContext):
 
     def gradient_name(self, name: str) -> str:
         """Numbered, so that backward passes in unlike orders are an error, not a wrong sum."""
-        place = (
-            "collectives",
-            None if tf.executing_eagerly() else tf.compat.v1.get_default_graph(),
-        )
-        self.notes[place] = self.notes.get(place, 0) + 1
-        return f"the gradient of {name} {self.notes[place]}"
+        place = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        self._gradients_named[place] += 1
+        return f"the gradient of {name} {self._gradients_named[place]}"
 
     def all_gather(self, value: Any, axis: int, options: Any = None) -> Any:
         """Joins a nest along `axis` in replica order. The lengths along it may differ."""
@@ -136,37 +158,8 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         """An all-reduce with no gradient, which messages and the profiler call `name`."""
         return self.exchange(requests.reduction(op, values, self.count, name), options)
 
-    def sum_gradients(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        summed = list(grads)
-        # Eagerly the backward pass is over, so buckets would only add meetings.
-        limit = 1 << 62 if tf.executing_eagerly() else self._communicator.bytes_per_pack
-        for bucket in gradients.buckets(grads, variables, limit):
-            members = [grads[position] for position in bucket]
-            request = requests.reduction("SUM", members, self.count, "gradient all_reduce")
-            request.is_gradient = True
-            for position, total in zip(bucket, self.exchange(request), strict=True):
-                summed[position] = total
-        return summed
-
-    @contextlib.contextmanager
-    def before_later_exchanges(self) -> Iterator[None]:
-        """Makes a graph finish the writes that are traced meanwhile before its next exchange.
-
-        Otherwise one worker may wait in that exchange while another writes, and only then start
-        on its own writes. A GPU needs no such order, as it works on while the host waits.
-        """
-        workers = self._communicator.workers
-        if tf.executing_eagerly() or workers.size == 1 or self.index or "CPU" not in self.device:
-            yield
-            return
-        graph = tf.compat.v1.get_default_graph()
-        start = graph.num_operations()
-        yield
-        with tf.control_dependencies(graphs.writes_since(graph, start)):
-            workers.order_later_exchanges()
-
     def exchange(self, request: Request, options: Any = None) -> list[Any]:
-        communicator = self._communicator
+        communicator = self.communicator
         internal = contextlib.nullcontext() if self.view is None else self.view.internal()
         with _tf.record.stop_recording(), internal:
             if not tf.executing_eagerly():
@@ -181,7 +174,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
                 with _tf.record.stop_recording():
                     return communicator.across_replicas(all_requests, options)
 
-            combined = self._run.meet(self.index, SyncPoint(request.name, request, resolve))
+            combined = self._run.synchronize(self.index, SyncPoint(request.name, request, resolve))
             if len(communicator.devices) > 1 or "CPU" not in self.device:
                 combined = [t if t.device == self.device else tf.identity(t) for t in combined]
             return request.open(combined)
@@ -203,35 +196,41 @@ class ReplicaContext(tf.distribute.ReplicaContext):
                 result = merge(merge_fn, merged_args, merged_kwargs)
             return [select_replica(replica, result) for replica in range(len(payloads))]
 
-        return self._run.meet(self.index, SyncPoint("merge_call", (args, kwargs), resolve))
+        return self._run.synchronize(self.index, SyncPoint("merge_call", (args, kwargs), resolve))
 
     def is_top_level(self) -> bool:
         return self._run.is_top_level()
 
     def is_setting_up(self) -> bool:
         """Whether this is one-time eager work, such as a layer's build, that one replica does."""
-        return tf.executing_eagerly() and ("setting up" in self.modes or not self.is_top_level())
+        return tf.executing_eagerly() and (self.mode.setting_up or not self.is_top_level())
 
-    def out_of_turn(self) -> contextlib.AbstractContextManager[None]:
+    def blocking(self) -> contextlib.AbstractContextManager[None]:
+        """Lets the other replicas run Python while this one waits for them in TensorFlow."""
         return self._run.away(self.index)
 
     @contextlib.contextmanager
-    def in_mode(self, name: str, state: Any = True) -> Iterator[None]:
-        """Sets `modes[name]`. A `tf.function` called meanwhile gets a trace for that mode."""
-        previous = dict(self.modes)
-        self.modes[name] = state
+    def in_mode(self, **changes: bool) -> Iterator[None]:
+        """Changes fields of `mode` for a while."""
+        previous, self.mode = self.mode, self.mode._replace(**changes)
         try:
             yield
         finally:
-            self.modes = previous
+            self.mode = previous
 
     def trace_key(self) -> tuple[Hashable, ...]:
         view = None if self.view is None else self.view.trace_key()
-        return (self.strategy.extended._serial, self.index, frozenset(self.modes), view)
+        return (self.strategy.extended._serial, self.index, self.mode, view)
+
+    def state(self, kind: type[_State]) -> _State:
+        """Returns this call's object of a class, which is made on first use."""
+        if kind not in self._states:
+            self._states[kind] = kind(self)
+        return self._states[kind]
 
     def finish(self) -> None:
-        for work in self.at_finish.values():
-            work()
+        for state in list(self._states.values()):
+            state.finish()
 
     def _as_tensors(self, value: Any) -> list[Any]:
         composite = (tf.IndexedSlices, tf.RaggedTensor, tf.SparseTensor)

@@ -1,6 +1,5 @@
-"""The gradients of the collectives, and the exchange of an optimizer's gradients."""
+"""The gradients of the collectives."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -89,26 +88,3 @@ def own_slice(whole: tf.Tensor, lengths: tf.Tensor, replica: int, axis: int) -> 
     """The part of a gathered tensor that came from `replica`."""
     start = tf.reduce_sum(lengths[:replica])
     return tf.gather(whole, tf.range(start, start + lengths[replica]), axis=axis)
-
-
-def buckets(gradients: Sequence[Any], variables: Sequence[Any], limit: int) -> list[list[int]]:
-    """Groups positions, last layer first, so that a bucket can leave while the rest is computed.
-
-    Sizes come from the variables, whose shapes every replica knows alike.
-    """
-    groups: list[list[int]] = [[]]
-    filled = 0
-    for position in reversed(range(len(gradients))):
-        gradient = gradients[position]
-        if gradient is None:
-            continue
-        size = 0
-        if not isinstance(gradient, tf.IndexedSlices):
-            shape = tf.TensorShape(variables[position].shape)
-            size = math.prod(n or 1 for n in (shape if shape.rank else ())) * gradient.dtype.size
-        if filled >= limit:
-            groups.append([])
-            filled = 0
-        groups[-1].append(position)
-        filled += size
-    return [group for group in groups if group]

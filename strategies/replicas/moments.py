@@ -110,6 +110,15 @@ def _summary(tensor: tf.Tensor, axis: int) -> tuple[tf.Tensor, tf.Tensor]:
     return count[None], tf.stack(sums)[None]
 
 
+def squares_about(mean: Any, rows: Any, centre: Any, distances: Any, squares: Any) -> Any:
+    """Returns a part's sum of squared distances from `mean`, given its sums about `centre`.
+
+    It takes tensors or arrays. `distances` would be zero, had the centre not been rounded.
+    """
+    shift = centre - mean
+    return squares + shift * (2 * distances + rows * shift)
+
+
 def _pooled(
     counts: tf.Tensor, sums: tf.Tensor, dtype: tf.DType, axis: int, keepdims: bool
 ) -> _Moments:
@@ -119,12 +128,11 @@ def _pooled(
             count = tf.identity(count)
     elif count == 0:
         raise ValueError(_NO_ROWS)
-    totals, centres, distances, squares = tf.unstack(sums, 4, axis=1)
     rows = tf.cast(count, tf.float64)
+    totals, centres, distances, squares = tf.unstack(sums, 4, axis=1)
+    weights = tf.transpose(tf.ones_like(tf.transpose(totals)) * tf.cast(counts, tf.float64))
     mean = tf.reduce_sum(totals, 0) / rows
-    shifts = centres - mean
-    weighted = tf.transpose(tf.transpose(shifts) * tf.cast(counts, tf.float64))
-    variance = tf.reduce_sum(squares + shifts * (2 * distances + weighted), 0) / rows
+    variance = tf.reduce_sum(squares_about(mean, weights, centres, distances, squares), 0) / rows
     # The root has no finite slope at zero, which would make a constant column's gradient NaN.
     flat = variance <= 0
     std = tf.where(flat, tf.zeros_like(variance), tf.sqrt(tf.where(flat, rows, variance)))

@@ -13,7 +13,7 @@ from strategies.replicas.context import ReplicaContext
 from strategies.replicas.control_deps import Segment
 from strategies.replicas.scheduler import Scheduler, SyncPoint
 from strategies.replicas.thread_state import ThreadState
-from strategies.runtime import graphs
+from strategies.runtime import graphs, patching
 from tfdist_values import _tf, select_replica
 
 
@@ -28,7 +28,8 @@ class Run:
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
         tapes = outer_tape.recording_tapes()
-        results = self._call_all(function, args, kwargs, tapes)
+        with patching.IN_REPLICAS.applied():
+            results = self._call_all(function, args, kwargs, tapes)
         for tape in tapes:
             outer_tape.join_copies(tape.watched_variables())
         if not self.eager:
@@ -60,7 +61,7 @@ class Run:
                 return call(replica)
 
         self._scheduler = Scheduler(
-            count, self.communicator.first_replica, self._note_turn, self._interrupt
+            count, self.communicator.first_replica, self._note_switch, self._interrupt
         )
         if self.eager:
             return self._scheduler.run(call_on_thread)
@@ -77,21 +78,20 @@ class Run:
             return tf.executing_eagerly() and (graph is self._graph or not graph.building_function)
         return graph is self._graph and not tf.executing_eagerly()
 
-    def meet(self, replica: int, meeting: SyncPoint) -> Any:
+    def synchronize(self, replica: int, point: SyncPoint) -> Any:
+        """Waits until every local replica is at `point`, and returns this one's result."""
         if self._scheduler is None:
-            return meeting.resolve([meeting.payload])[0]
+            return point.resolve([point.payload])[0]
         if self.eager:
-            return self._scheduler.meet(replica, meeting)
+            return self._scheduler.meet(replica, point)
 
         def between_segments(payloads: list[Any]) -> Sequence[Any]:
             self._close_segment()
-            results = meeting.resolve(payloads)
+            results = point.resolve(payloads)
             self._segment = Segment(self._graph)
             return results
 
-        return self._scheduler.meet(
-            replica, SyncPoint(meeting.name, meeting.payload, between_segments)
-        )
+        return self._scheduler.meet(replica, SyncPoint(point.name, point.payload, between_segments))
 
     @contextlib.contextmanager
     def away(self, replica: int) -> Iterator[None]:
@@ -101,7 +101,7 @@ class Run:
             with self._scheduler.away(replica):
                 yield
 
-    def _note_turn(self, replica: int) -> None:
+    def _note_switch(self, replica: int) -> None:
         if self._segment is not None:
             self._segment.switch_to(replica)
 
@@ -135,7 +135,11 @@ def _join_copies_of_function(function: Any) -> None:
 
 
 def _call_stack() -> Iterator[tuple[str, int]]:
-    """The user's part of it: TensorFlow takes other paths the second time through."""
+    """The user's part of it: TensorFlow takes other paths the second time through.
+
+    Nothing else tells two replicas' variables apart: names repeat, and a replica that finds a
+    layer built already skips some that the first one created.
+    """
     frame: Any = sys._getframe()
     while frame is not None:
         if not frame.f_globals.get("__name__", "").startswith("tensorflow."):

@@ -5,7 +5,6 @@ import inspect
 import operator
 import re
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -21,6 +20,11 @@ TENSORFLOW_NEEDS = {
     "gradients_util._GradientsHelper": "ys xs grad_ys name",
     "functional_saver.MultiDeviceSaver.save": "self file_prefix",
     "function_type.FunctionType.__hash__": "self",
+    "polymorphic_function.Function.__call__": "self",
+    "constant_op._constant_impl": "value",
+    "random_seed.get_seed": "op_seed",
+    "tf.GradientTape.gradient": "self target sources output_gradients",
+    "tf.random.Generator._preprocess_key": "self key",
     "auto_control_deps._get_resource_inputs": "op",
     "context.Context.abort_collective_ops": "self code message",
     "context.Context.get_config_key_value": "self key",
@@ -52,21 +56,6 @@ def require(library: str, version: str, name: str, function: Any, parameters: st
             f"{library} {version} has no {name}({', '.join(expected)}), which tfdist-values needs "
             f"to give the one-device result. Install a {library} that its README lists as tested."
         )
-
-
-def wrap(library: str, owner: Any, name: str, parameters: str, wrapper: Any) -> None:
-    """Replaces a function by `wrapper`, which is given the original and then the arguments."""
-    original = getattr(owner, name, None)
-    require(library, tf.__version__, f"{owner.__name__}.{name}", original, parameters)
-    setattr(owner, name, wrapped(original, wrapper))
-
-
-def wrapped(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    return hooked
 
 
 def untested(name: str, version: str) -> str | None:

@@ -2,26 +2,23 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from strategies.collectives.flags import Flags
 from strategies.inputs import dataset as inputs
 from strategies.keras_support import alone
-from strategies.keras_support.scope import extended_of
+from strategies.runtime.patching import TemporaryPatches, Wrapper
 from tfdist_values import _tf
 
-
-def skip_early_build(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    """Keras would read a batch for its shapes, and drop it. One device builds in the first step."""
-    return original(self, *args, **kwargs) if extended_of(self) is None else None
+FEEDING = TemporaryPatches()
 
 
-def is_dataset(original: Callable[..., Any], x: Any) -> bool:
+def is_dataset(original: Wrapper, x: Any) -> bool:
     return isinstance(x, inputs.DistributedDataset) or original(x)
 
 
-def make_epochs(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+def create(original: Wrapper, self: Any, *args: Any, **kwargs: Any) -> None:
     """Sets up the object that takes Keras through the steps of each epoch."""
     if alone.is_alone():
         kwargs["distribute_strategy"] = _tf.distribute_lib._get_default_strategy()

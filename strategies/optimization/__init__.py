@@ -1,0 +1,1 @@
+"""From the replicas' gradients to the same update on each."""

@@ -1,0 +1,133 @@
+"""`GradientReducer`, which sums the replicas' gradients once for each update."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from strategies.collectives import bucketing, request
+from strategies.partitioning import tape
+from strategies.partitioning.view import GlobalView
+from strategies.replicas.context import CallState, ReplicaContext
+from strategies.runtime import graphs
+from tfdist_values import _tf
+
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None
+
+
+class GradientReducer(CallState):
+    """One replica's side of an optimizer's update.
+
+    The sum comes before anything that is not linear, such as clipping or the search for overflow.
+    After it, every replica makes the same update to its own copies, and no write is exchanged.
+    """
+
+    def __init__(self, replica: ReplicaContext) -> None:
+        super().__init__(replica)
+        self._waiting: Sequence[tf.Variable] | None = None
+
+    @contextlib.contextmanager
+    def updating(
+        self,
+        grads: Sequence[Gradient],
+        variables: Sequence[tf.Variable],
+        overwrites: Sequence[bool],
+        sums_later: bool,
+    ) -> Iterator[list[Gradient]]:
+        """Surrounds an update, and yields the gradients for it. Updates may be nested.
+
+        Args:
+            grads: This replica's gradients, or in the global view those of the whole batch.
+            variables: The variable of each.
+            overwrites: Whether each is instead its variable's next value, as for a float8 scale.
+                The replicas take the greatest.
+            sums_later: Whether to leave the sum to `finish_sum`, as while gradients accumulate.
+        """
+        replica, view = self.replica, self.replica.view
+        steps = [None if is_value else g for g, is_value in zip(grads, overwrites, strict=True)]
+        values = [g if is_value else None for g, is_value in zip(grads, overwrites, strict=True)]
+        is_summed = replica.mode.gradients_summed
+        with contextlib.ExitStack() as stack:
+            if view is not None:
+                is_summed, steps = _leave_view(view, steps, sums_later)
+                values = view.all_whole(values)
+                stack.enter_context(view.internal())
+                stack.enter_context(replica.seeing(None))
+            if not replica.mode.updating:
+                stack.enter_context(self._before_later_exchanges())
+            if not is_summed and sums_later:
+                stack.callback(setattr, self, "_waiting", self._waiting)
+                self._waiting = [v for g, v in zip(steps, variables, strict=True) if g is not None]
+            elif not is_summed:
+                steps = self.sum(steps, variables)
+            if not is_summed and any(value is not None for value in values):
+                values = replica.reduce("MAX", values, "float8 scales")
+            mode = {"updating": True, "gradients_summed": is_summed or not sums_later}
+            stack.enter_context(replica.in_mode(**mode))
+            stack.enter_context(_tf.distribute_lib.UpdateContext(replica.index))
+            yield [value if g is None else g for g, value in zip(steps, values, strict=True)]
+
+    def finish_sum(self, grads: Sequence[Gradient]) -> list[Gradient]:
+        """Returns the sums of the update's gradients, which may have been taken already."""
+        return list(grads) if self._waiting is None else self.sum(grads, self._waiting)
+
+    def all_finite(self, finite: tf.Tensor) -> tf.Tensor:
+        """Whether no replica's gradients overflow, given whether this one's do not."""
+        if self._waiting is None:
+            return finite
+        return self.replica.reduce("MIN", [finite], "overflow check")[0]
+
+    def sum(self, grads: Sequence[Gradient], variables: Sequence[tf.Variable]) -> list[Gradient]:
+        """Sums in buckets, last layer first, so that one can leave while the rest is computed."""
+        replica, summed = self.replica, list(grads)
+        sizes = {
+            position: _bytes(grads[position], variables[position])
+            for position in reversed(range(len(grads)))
+            if grads[position] is not None
+        }
+        # Eagerly the backward pass is over, so buckets would only add waits.
+        limit = math.inf if tf.executing_eagerly() else replica.communicator.bytes_per_pack
+        for bucket in bucketing.buckets(sizes, limit):
+            members = [grads[position] for position in bucket]
+            asked = request.reduction("SUM", members, replica.count, "gradient all_reduce")
+            asked.is_gradient = True
+            for position, total in zip(bucket, replica.exchange(asked), strict=True):
+                summed[position] = total
+        return summed
+
+    @contextlib.contextmanager
+    def _before_later_exchanges(self) -> Iterator[None]:
+        """Makes a graph finish the writes that are traced meanwhile before its next exchange.
+
+        Otherwise one worker may wait in that exchange while another writes, and only then start
+        on its own writes. A GPU needs no such order, as it works on while the host waits.
+        """
+        replica, workers = self.replica, self.replica.communicator.workers
+        on_cpu = "CPU" in replica.device
+        if tf.executing_eagerly() or workers.size == 1 or replica.index or not on_cpu:
+            yield
+            return
+        graph = tf.compat.v1.get_default_graph()
+        start = graph.num_operations()
+        yield
+        with tf.control_dependencies(graphs.writes_since(graph, start)):
+            workers.order_later_exchanges()
+
+
+def _bytes(grad: tf.Tensor | tf.IndexedSlices, variable: tf.Variable) -> int:
+    """Goes by the variable, whose shape every replica knows alike."""
+    if isinstance(grad, tf.IndexedSlices):
+        return 0
+    shape = tf.TensorShape(variable.shape)
+    return math.prod(n or 1 for n in (shape if shape.rank else ())) * grad.dtype.size
+
+
+def _leave_view(view: GlobalView, grads: list[Any], sums_later: bool) -> tuple[bool, list[Any]]:
+    """Returns whether the gradients are summed already, and what this replica holds of each."""
+    present = [grad for grad in grads if grad is not None]
+    with view.internal():
+        if view.lazy and not sums_later and all(tape.is_summed(view, grad) for grad in present):
+            return True, view.all_whole(grads)
+        return False, [None if grad is None else tape.share(view, grad) for grad in grads]
