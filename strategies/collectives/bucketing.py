@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from strategies.collectives import encoding
 from strategies.collectives.compression import Compression
-from strategies.collectives.rules import SUM, Rule
+from strategies.collectives.rules import SCATTER, STACK, SUM, Rule
 from strategies.transport import buffers
 from strategies.transport.base import Transport
 
@@ -126,7 +126,11 @@ class Plan:
                 results[slot] = compression(transport, flat)
             else:
                 results[slot] = transport.sum(flat.view(_SUMMED_AS[pack.dtype])).view(pack.dtype)
-        gathered += enumerate((self._rules[i] for i in self.gathered), len(self.packs))
+        for slot, rule in enumerate((self._rules[i] for i in self.gathered), len(self.packs)):
+            if rule in (SCATTER, STACK):
+                results[slot] = _by_rows(transport, rule, joined[slot])
+            else:
+                gathered.append((slot, rule))
         if gathered:
             mine = [joined[slot] for slot, _ in gathered]
             dtypes = [array.dtype for array in mine]
@@ -144,3 +148,12 @@ class Plan:
         for pack, flat in zip(self.packs, combined, strict=False):
             results.update(zip(pack.positions, split_pack(pack, flat), strict=True))
         return [results[position] for position in range(len(results))]
+
+
+def _by_rows(transport: Transport, rule: Rule, array: np.ndarray) -> np.ndarray:
+    """Reduce-scatters or all-gathers, without a copy. Every worker has as many replicas."""
+    if rule == SCATTER:
+        flat = transport.reduce_scatter(array.ravel())
+    else:
+        flat = transport.gather(array.ravel().view(np.uint8)).ravel().view(array.dtype)
+    return flat.reshape(-1, *array.shape[1:])

@@ -14,7 +14,7 @@ from strategies.collectives.host import Workers
 from strategies.collectives.local import LocalCollectives
 from strategies.collectives.nccl import DeviceCollectives, Packs
 from strategies.collectives.request import Request
-from strategies.collectives.rules import SAME_SHAPES, SUM, Rule
+from strategies.collectives.rules import CONCAT, SAME_SHAPES, SCATTER, STACK, SUM, Rule
 from strategies.transport import grpc_start
 from tfdist_values import _tf
 
@@ -72,7 +72,8 @@ class Communicator:
         if max(self.replicas_by_worker) > 1 and not request.is_gradient:
             request = dataclasses.replace(request, tensors=list(map(_detached, request.tensors)))
         if len(self.devices) == 1 and self._ring is None:
-            return self._combine(request, request.rules, options, [request.tensors])
+            combined = self._combine(request, request.rules, options, [request.tensors])
+            return self._own(replica, request, combined)
         signature = request.signature()
 
         def collective() -> list[tf.Tensor]:
@@ -85,12 +86,20 @@ class Communicator:
             if not split.packs:
                 return combined
             with tf.control_dependencies(combined):
-                totals = self._ring.sum(replica, split.ring_tensors, split.packs)
+                totals = self._ring.launch(replica, split.ring_tensors, split.packs)
             return split.merged(combined, totals)
 
         results = self.local.attend(replica, signature, collective)
+        return self._own(replica, request, results)
+
+    def _own(self, replica: int, request: Request, results: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Returns a replica's results, given those of its worker, with what shapes are known."""
+        if SCATTER in request.rules and self._ring is None:
+            with tf.device(self.devices[replica]):
+                results = [result[replica : replica + 1] for result in results]
         for result, tensor, rule in zip(results, request.tensors, request.rules, strict=True):
-            result.set_shape(rule.result_shape(tensor.shape))
+            rows = {SCATTER: [1], STACK: [self.num_replicas]}.get(rule)
+            result.set_shape(rows + tensor.shape[1:] if rows else rule.result_shape(tensor.shape))
         return results
 
     def across_replicas(
@@ -108,12 +117,12 @@ class Communicator:
         with tf.device(self.devices[0]):
             combined = self._combine(first, splits[0].rules, options, [s.tensors for s in splits])
         if not splits[0].packs:
-            return [combined] * len(requests)
+            return [self._own(r, first, combined) for r in range(len(requests))]
         parts = [split.ring_tensors for split in splits]
         sum_on_all = self._sum_eagerly if tf.executing_eagerly() else self._sum_on_all
         with tf.control_dependencies(combined), _tf.record.stop_recording():
             totals = sum_on_all(parts, splits[0].packs)
-        if self.workers.size == 1:
+        if self.workers.size == 1 and splits[0].packs[0].rule == SUM:
             _record_sums(parts, totals)
         return [splits[0].merged(combined, total) for total in totals]
 
@@ -126,7 +135,15 @@ class Communicator:
     ) -> list[tf.Tensor]:
         local = parts[0] if len(parts) == 1 else self._combine_locally(rules, parts)
         bytes_per_pack = getattr(options, "bytes_per_pack", 0) or self.bytes_per_pack
-        return self.workers.combine(request.name, local, rules, request.is_gradient, bytes_per_pack)
+        combine = functools.partial(self.workers.combine, request.name, local)
+        is_compressed = request.is_gradient and self.workers.compression is not None
+        if len(set(self.replicas_by_worker)) == 1 and not is_compressed:
+            return combine(rules, request.is_gradient, bytes_per_pack)
+        # The transports only scatter and stack equal parts, uncompressed.
+        general = [{SCATTER: SUM, STACK: CONCAT}.get(rule, rule) for rule in rules]
+        totals = combine(general, request.is_gradient, bytes_per_pack)
+        own = slice(self.first_replica, self.first_replica + len(self.devices))
+        return [t[own] if rule == SCATTER else t for t, rule in zip(totals, rules, strict=True)]
 
     def _combine_locally(
         self, rules: Sequence[Rule], parts: Sequence[list[tf.Tensor]]
@@ -159,7 +176,7 @@ class Communicator:
             return _Split(request.tensors, request.rules)
         tensors = [request.tensors[i] for i in positions]
         limit = getattr(options, "bytes_per_pack", 0) or self._ring_bytes_per_pack
-        packs = self._ring.packs(tensors, limit)
+        packs = self._ring.packs(tensors, [request.rules[i] for i in positions], limit)
         description = self._ring.describe(replica, tensors, packs, self.workers.host)
         rest = [i for i, on_ring in enumerate(carried) if not on_ring]
         return _Split(
@@ -174,7 +191,9 @@ class Communicator:
         self, parts: Sequence[Sequence[tf.Tensor]], packs: Packs
     ) -> list[list[tf.Tensor]]:
         assert self._ring is not None
-        sums = [functools.partial(self._ring.sum, r, part, packs) for r, part in enumerate(parts)]
+        sums = [
+            functools.partial(self._ring.launch, r, part, packs) for r, part in enumerate(parts)
+        ]
         return [self.local.attend(r, "all_reduce SUM", side) for r, side in enumerate(sums)]
 
     def _sum_in_place(

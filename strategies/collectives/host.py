@@ -33,7 +33,7 @@ class Workers:
         timeout: float,
         compression: Compression | None = None,
     ) -> None:
-        self.process_group, self.timeout, self._compression = process_group, timeout, compression
+        self.process_group, self.timeout, self.compression = process_group, timeout, compression
         self.index, self.size = (
             (process_group.transport.index, process_group.transport.size)
             if process_group
@@ -98,7 +98,7 @@ class Workers:
     def _plan(
         self, name: str, specs: list[Spec], rules: Sequence[Rule], is_gradient: bool, limit: int
     ) -> Plan:
-        if is_gradient and self._compression is not None:
+        if is_gradient and self.compression is not None:
             name += " (compressed)"
         assert self.process_group is not None
         return _cached_plan(
@@ -107,7 +107,7 @@ class Workers:
 
     def _run(self, plan: Plan, is_gradient: bool, joined: Sequence[np.ndarray]) -> list[np.ndarray]:
         with self.exchange(plan.signature) as transport:
-            return plan.run(transport, joined, self._compression if is_gradient else None)
+            return plan.run(transport, joined, self.compression if is_gradient else None)
 
     def on_host(
         self,

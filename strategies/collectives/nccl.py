@@ -5,20 +5,38 @@ import functools
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from strategies.collectives.bucketing import buckets
 from strategies.collectives.cross_device_ops import Algorithm
-from strategies.collectives.rules import SUM, Rule
+from strategies.collectives.rules import SCATTER, STACK, SUM, Rule
 from strategies.runtime import graphs
 
 # Half precision is summed as float32, and a GPU keeps int32 on the host, out of NCCL's reach.
 _DTYPES = (tf.float32, tf.float64)
 
-Packs = tuple[tuple[int, ...], ...]
+_ADDING = {"merge_op": "Add", "final_op": "Id"}
+_OPERATIONS = {
+    SUM: ("tfdist_all_reduce", functools.partial(tf.raw_ops.CollectiveReduceV2, **_ADDING)),
+    SCATTER: (
+        "tfdist_reduce_scatter",
+        functools.partial(tf.raw_ops.CollectiveReduceScatterV2, **_ADDING),
+    ),
+    STACK: ("tfdist_all_gather", tf.raw_ops.CollectiveGatherV2),
+}
+
+
+class Pack(NamedTuple):
+    """The positions of the tensors in one launch. Only sums have more than one."""
+
+    rule: Rule
+    positions: tuple[int, ...]
+
+
+Packs = tuple[Pack, ...]
 
 # Workers make their shared strategies in one order, so they agree on these counts.
 _rings_made: collections.Counter[tuple[str, ...]] = collections.Counter()
@@ -33,7 +51,7 @@ def _token(device: str) -> tf.Variable:
 class DeviceCollectives:
     """One collective group over all replicas of all workers.
 
-    Call `sum` only after the replicas have compared `describe`: unlike sizes would hang it.
+    Call `launch` only after the replicas have compared `describe`: unlike sizes would hang it.
     """
 
     def __init__(
@@ -43,17 +61,21 @@ class DeviceCollectives:
         _rings_made[self._members] += 1
         self._serial = _rings_made[self._members]
         self._tokens = [_token(device) for device in devices]
-        self._functions: dict[tuple[int, tf.DType], Any] = {}
+        self._functions: dict[tuple[int, Rule, tf.DType], Any] = {}
 
     @staticmethod
     def carries(tensor: tf.Tensor, rule: Rule) -> bool:
-        return rule == SUM and tensor.dtype in _DTYPES
+        return rule in (SUM, SCATTER, STACK) and tensor.dtype in _DTYPES
 
-    def packs(self, tensors: Sequence[tf.Tensor], bytes_per_pack: int) -> Packs:
+    def packs(
+        self, tensors: Sequence[tf.Tensor], rules: Sequence[Rule], bytes_per_pack: int
+    ) -> Packs:
         """Groups positions into launches.
 
         Sizes count only on request, as one replica's trace may know them and another's not.
         """
+        if SUM not in rules:
+            return tuple(Pack(rule, (position,)) for position, rule in enumerate(rules))
         packs: list[list[int]] = []
         for dtype in _DTYPES:
             positions = [i for i, tensor in enumerate(tensors) if tensor.dtype == dtype]
@@ -63,7 +85,7 @@ class DeviceCollectives:
                     i: (tensors[i].shape.num_elements() or 0) * dtype.size for i in part.tolist()
                 }
                 packs += buckets(sizes, bytes_per_pack or math.inf)
-        return tuple(map(tuple, packs))
+        return tuple(Pack(SUM, tuple(positions)) for positions in packs)
 
     def describe(
         self, replica: int, tensors: Sequence[tf.Tensor], packs: Packs, host: str
@@ -79,54 +101,70 @@ class DeviceCollectives:
             with tf.device(host):
                 pieces[-1] += "("
                 pieces += [tf.strings.reduce_join(tf.as_string(shape), separator=", "), ") "]
-        pieces[-1] += f"over {self._algorithm.hint} in packs of {[len(pack) for pack in packs]}"
+        pieces[-1] += f"over {self._algorithm.hint} in packs of {[len(p.positions) for p in packs]}"
         # Waiting for the values keeps the others out of a launch that this replica may never reach.
         with tf.device(host), tf.control_dependencies(tensors):
             return tf.strings.join(pieces)
 
-    def sum(self, replica: int, tensors: Sequence[tf.Tensor], packs: Packs) -> list[tf.Tensor]:
-        """Adds this replica's side of the sums to the graph."""
+    def launch(self, replica: int, tensors: Sequence[tf.Tensor], packs: Packs) -> list[tf.Tensor]:
+        """Adds this replica's side of the collectives to the graph."""
         results = list(tensors)
         with tf.device(self._devices[replica]):
-            for positions in packs:
+            for rule, positions in packs:
                 members = [tensors[position] for position in positions]
+                if rule != SUM:
+                    results[positions[0]] = self._by_rows(replica, rule, members[0])
+                    continue
                 flats = [tf.reshape(tensor, [-1]) for tensor in members]
                 sizes = [tf.size(flat) for flat in flats]
                 if not any(tensor.shape.num_elements() for tensor in members):
                     # An empty tensor has no buffer to give NCCL, so one zero stands in for it.
                     sizes.append(tf.maximum(1 - tf.add_n(sizes), 0))
                     flats.append(tf.zeros([sizes[-1]], members[0].dtype))
-                total = self._function(replica, members[0].dtype)(tf.concat(flats, 0))
+                total = self._function(replica, SUM, members[0].dtype)(tf.concat(flats, 0))
                 parts = tf.split(total, tf.stack(sizes), num=len(sizes))
                 for position, tensor, part in zip(positions, members, parts, strict=False):
                     results[position] = tf.reshape(part, tf.shape(tensor))
                     results[position].set_shape(tensor.shape)
         return results
 
-    def _function(self, replica: int, dtype: tf.DType) -> Any:
-        if (replica, dtype) not in self._functions:
-            # The same on every worker, and unlike that of any other strategy.
-            identity = repr((self._members, self._serial, dtype.name))
-            group_key = zlib.crc32(identity.encode()) >> 2
+    def _by_rows(self, replica: int, rule: Rule, tensor: tf.Tensor) -> tf.Tensor:
+        def run(rule: Rule, rows: tf.Tensor) -> tf.Tensor:
+            flat = self._function(replica, rule, rows.dtype)(tf.reshape(rows, [-1]))
+            return tf.reshape(flat, tf.concat([[-1], tf.shape(rows)[1:]], 0))
 
-            def tfdist_all_reduce(flat: tf.Tensor) -> tf.Tensor:
+        own = self._members.index(self._devices[replica])
+        if rule == SCATTER and self._algorithm.hint != "nccl":  # The ring has no reduce-scatter.
+            return run(SUM, tensor)[own : own + 1]
+        # TensorFlow ranks GPUs by how they are connected, which need not be the replicas' order.
+        by_rank = tf.cast(run(STACK, tf.constant([own], tf.float32)), tf.int64)
+        if rule == SCATTER:
+            return run(SCATTER, tf.gather(tensor, by_rank))
+        return tf.math.unsorted_segment_sum(run(STACK, tensor), by_rank, len(self._members))
+
+    def _function(self, replica: int, rule: Rule, dtype: tf.DType) -> Any:
+        if (replica, rule, dtype) not in self._functions:
+            # The same on every worker, and unlike that of any other strategy.
+            identity = repr((self._members, self._serial, rule.kind, dtype.name))
+            name, operation = _OPERATIONS[rule]
+
+            def collective(flat: tf.Tensor) -> tf.Tensor:
                 with tf.device(self._devices[replica]):
-                    return tf.raw_ops.CollectiveReduceV2(
+                    return operation(
                         input=flat,
                         group_size=len(self._members),
-                        group_key=group_key,
+                        group_key=zlib.crc32(identity.encode()) >> 2,
                         instance_key=tf.size(flat),  # A key is tied to one shape for good.
                         ordering_token=[self._tokens[replica].handle],
-                        merge_op="Add",
-                        final_op="Id",
                         communication_hint=self._algorithm.hint,
                     )
 
+            collective.__name__ = name
             # Inlined in a loop, each replica's collective would have a frame of its own in its key.
             function = tf.function(
-                tfdist_all_reduce, autograph=False, experimental_attributes={"_noinline": True}
+                collective, autograph=False, experimental_attributes={"_noinline": True}
             )
             with tf.init_scope():
                 concrete = function.get_concrete_function(tf.TensorSpec([None], dtype))
-            self._functions[replica, dtype] = concrete
-        return self._functions[replica, dtype]
+            self._functions[replica, rule, dtype] = concrete
+        return self._functions[replica, rule, dtype]

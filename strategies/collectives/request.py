@@ -1,12 +1,13 @@
 """Scheduler the values of a reduction or a gather into dense tensors with rules, and back."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from strategies.collectives.rules import CONCAT, FIRST, SUM, Rule
+from strategies.collectives.rules import CONCAT, FIRST, SCATTER, STACK, SUM, Rule
 
 REDUCE_OPS = ("SUM", "MEAN", "MIN", "MAX", "PRODUCT")
 
@@ -80,6 +81,22 @@ def gathering(values: Sequence[Any], axis: int, name: str = "all_gather") -> Req
             _add_sparse(request, value, axis)
         else:
             request.add(_unchanged, (tf.convert_to_tensor(value), Rule("CONCAT", axis)))
+    return request
+
+
+def scattering(values: Sequence[tf.Tensor], name: str) -> Request:
+    """Sums dense tensors whose first axis counts the replicas, and gives each replica its row."""
+    request = Request(name)
+    for value in values:
+        request.add(functools.partial(tf.squeeze, axis=0), (value, SCATTER))
+    return request
+
+
+def stacking(values: Sequence[tf.Tensor], name: str) -> Request:
+    """Stacks dense tensors that have one shape on all replicas."""
+    request = Request(name)
+    for value in values:
+        request.add(_unchanged, (tf.expand_dims(value, 0), STACK))
     return request
 
 

@@ -16,9 +16,11 @@ _ELEMENTWISE = {
 
 
 class Rule(NamedTuple):
-    """`kind` is SUM, MIN, MAX, PRODUCT, FIRST, CONCAT along `axis`, or SAME_SHAPES.
+    """`kind` is SUM, MIN, MAX, PRODUCT, FIRST, CONCAT along `axis`, or one of these.
 
-    The last is for text that describes shapes, and only checks that it is alike.
+    - SCATTER sums tensors that have a row for each replica, and gives each its own.
+    - STACK is CONCAT of one row from each replica, which needs no exchange of lengths.
+    - SAME_SHAPES only checks that text which describes shapes is alike.
     """
 
     kind: str
@@ -27,14 +29,14 @@ class Rule(NamedTuple):
     def on_tensors(self, parts: Sequence[tf.Tensor]) -> tf.Tensor:
         if len(parts) == 1 or self.kind == "FIRST":
             return parts[0]
-        if self.kind == "CONCAT":
+        if self.kind in ("CONCAT", "STACK"):
             return tf.concat(parts, self.axis)
         if self == SAME_SHAPES:
             alike = tf.reduce_all(tf.equal(tf.stack(parts), parts[0]))
             check = tf.raw_ops.Assert(condition=alike, data=[tf.constant(_UNLIKE), *parts])
             with tf.control_dependencies([] if check is None else [check]):
                 return tf.identity(parts[0])
-        if self.kind == "SUM":
+        if self.kind in ("SUM", "SCATTER"):
             return tf.raw_ops.AddN(inputs=parts)
         # Stacking refuses unlike shapes, which the binary operation would broadcast.
         result, *rest = tf.unstack(tf.stack(parts), len(parts))
@@ -65,9 +67,12 @@ class Rule(NamedTuple):
         return tuple(None if i == self.axis % len(shape) else n for i, n in enumerate(shape))
 
     def result_shape(self, shape: tf.TensorShape) -> tf.TensorShape:
+        if self in (SCATTER, STACK):
+            return tf.TensorShape([None]).concatenate(shape[1:])
         if self.kind != "CONCAT" or shape.rank is None:
             return shape
         return tf.TensorShape(self.shared_shape(shape))
 
 
 SUM, FIRST, CONCAT, SAME_SHAPES = map(Rule, ("SUM", "FIRST", "CONCAT", "SAME_SHAPES"))
+SCATTER, STACK = Rule("SCATTER"), Rule("STACK")

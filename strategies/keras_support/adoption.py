@@ -1,5 +1,6 @@
 """Takes models, optimizers and metrics that were made outside the scope into the strategy."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,8 @@ import tensorflow as tf
 from strategies.keras_support import metrics
 from strategies.keras_support.optimizers import attach
 from strategies.keras_support.scope import in_scope, is_keras, workers_of
+from strategies.keras_support.update import creating_slot
+from strategies.keras_support.update_rule import is_elementwise, slot_names
 from strategies.runtime.patching import Wrapper, override
 from tfdist_values import _tf
 
@@ -66,10 +69,21 @@ def adopt(model: keras.Model) -> None:
     is_new = model._distribute_strategy is None
     if not variables and not is_new:
         return
+    slots = {
+        id(slot): (optimizer, slot)
+        for optimizer in filter(is_elementwise, optimizers)
+        for name in slot_names(optimizer)
+        for slot in getattr(optimizer, name)
+    }
     with in_scope(strategy):
         for variable in variables.values():
             identity = variable.value._unique_id
-            variable._initialize(tf.convert_to_tensor(variable.value))
+            with (
+                creating_slot(*slots[id(variable)])
+                if id(variable) in slots
+                else contextlib.nullcontext()
+            ):
+                variable._initialize(tf.convert_to_tensor(variable.value))
             variable.value._unique_id = identity  # An optimizer finds its slots by this.
     for owner in _models_in(model):
         owner._distribute_strategy = owner._distribute_strategy or strategy

@@ -12,7 +12,6 @@ from strategies.collectives.host import Workers
 from strategies.keras_support.adoption import optimizers_of
 from strategies.runtime.logs import logger
 from strategies.variables import agreement
-from tfdist_values import MirroredVariable
 
 _BATCH_METHODS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
@@ -20,7 +19,7 @@ _warned: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def _mirrored(variables: list[keras.Variable]) -> list[Any]:
-    found = {id(v): v for v in variables if isinstance(getattr(v, "_value", 0), MirroredVariable)}
+    found = {id(v): v for v in variables if isinstance(getattr(v, "_value", 0), agreement.COMPARED)}
     return list(found.values())
 
 

@@ -85,6 +85,7 @@ WHILE_REPLICAS_RUN = (
 _OVERRIDDEN = (
     (_MODEL, "_maybe_symbolic_build", "self iterator data_batch"),
     (_OPTIMIZER, "_clip_gradients", "self grads"),
+    (_OPTIMIZER, "_apply_weight_decay", "self variables"),
     (_OPTIMIZER, "_all_reduce_sum_gradients", "self grads_and_vars"),
     (_OPTIMIZER, "_distributed_tf_update_step", "self distribution grads_and_vars learning_rate"),
     (_SCALER, "check_finite", "self grads"),

@@ -1,5 +1,6 @@
 """Puts a `GradientReducer` into the steps of a Keras optimizer's `apply`."""
 
+import contextlib
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from strategies.keras_support import update
 from strategies.keras_support.scope import communicator_of, distributed_replica, in_scope, is_keras
-from strategies.keras_support.variables import holding
-from strategies.optimization.reducer import Gradient, GradientReducer
+from strategies.optimization.reducer import Gradient, GradientReducer, current_reducer
 from strategies.replicas.context import ReplicaContext
 from strategies.runtime import graphs
 from strategies.runtime.patching import Wrapper, override
@@ -55,7 +56,8 @@ def apply(
         _check_for_drift(replica, self)
     overwrites = [getattr(v, "overwrite_with_gradient", False) for v in variables]
     accumulates = bool(getattr(self, "inner_optimizer", self).gradient_accumulation_steps)
-    with replica.state(GradientReducer).updating(grads, variables, overwrites, accumulates) as sums:
+    sums_later = accumulates or update.scatters_gradients(self)
+    with replica.state(GradientReducer).updating(grads, variables, overwrites, sums_later) as sums:
         return original(self, sums, trainable_variables)
 
 
@@ -108,51 +110,45 @@ def build_in_scope(optimizer: keras.Optimizer | None, variables: Sequence[Any]) 
             optimizer.build(variables)
 
 
-def _reducer() -> GradientReducer | None:
-    replica = distributed_replica()
-    return replica.state(GradientReducer) if replica and replica.mode.updating else None
-
-
 def _clip(original: Wrapper, self: keras.Optimizer, grads: list[Gradient]) -> list[Gradient]:
     """With accumulation, Keras gets here once in k steps, just before it updates."""
-    reducer = _reducer()
-    return original(self, grads if reducer is None else reducer.finish_sum(grads))
+    reducer = current_reducer()
+    if reducer is not None and not update.scatters_gradients(self):
+        grads = reducer.finish_sum(grads)
+    return original(self, grads)
 
 
 def _check_finite(original: Wrapper, self: keras.Optimizer, grads: list[Gradient]) -> tf.Tensor:
-    finite, reducer = original(self, grads), _reducer()
+    finite, reducer = original(self, grads), current_reducer()
     return finite if reducer is None else reducer.all_finite(finite)
 
 
 def _skip_late_sum(original: Wrapper, self: keras.Optimizer, grads_and_vars: Any) -> Any:
     """Keras would sum after clipping."""
-    return original(self, grads_and_vars) if _reducer() is None else grads_and_vars
+    return original(self, grads_and_vars) if current_reducer() is None else grads_and_vars
 
 
-def _update_all(
-    original: Wrapper, self: keras.Optimizer, distribution: Any, grads_and_vars: Any, rate: Any
-) -> None:
-    """Reads the step count and the learning rate once, not once for each variable.
-
-    The graph optimizer can then merge what Adam derives from them, a third of its operations.
-    """
-    if _reducer() is None or tf.executing_eagerly() or not is_keras(type(self).update_step):
-        return original(self, distribution, grads_and_vars, rate)
-    rate = tf.convert_to_tensor(rate) if isinstance(rate, keras.Variable) else rate
-    with holding([self._iterations], [tf.convert_to_tensor(self._iterations)]):
-        return original(self, distribution, grads_and_vars, rate)
-
-
-def _add_slot(original: Wrapper, self: keras.Optimizer, *args: Any, **kwargs: Any) -> Any:
-    """Lets `build` be called outside the scope."""
-    with in_scope(self._distribution_strategy):
-        return original(self, *args, **kwargs)
+def _add_slot(
+    original: Wrapper,
+    self: keras.Optimizer,
+    reference_variable: Any,
+    name: str | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> keras.Variable:
+    """Lets `build` be called outside the scope, and shards the rule's own state."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(in_scope(self._distribution_strategy))
+        if name not in ("average", "gradient_accumulator"):
+            stack.enter_context(update.creating_slot(self, reference_variable))
+        return original(self, reference_variable, name, *args, **kwargs)
 
 
 OVERRIDES: dict[str, Wrapper] = {
     "_clip_gradients": _clip,
     "check_finite": _check_finite,
     "_all_reduce_sum_gradients": _skip_late_sum,
-    "_distributed_tf_update_step": _update_all,
+    "_apply_weight_decay": update.decay_later,
+    "_distributed_tf_update_step": update.update_all,
     "add_variable_from_reference": _add_slot,
 }

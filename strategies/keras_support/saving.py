@@ -8,9 +8,11 @@ from typing import Any
 import keras
 
 from strategies.checkpoint import atomic_writes
+from strategies.keras_support.adoption import optimizers_of
 from strategies.keras_support.scope import workers_of
 from strategies.keras_support.variables import group_of, holding, summed_on_read
 from strategies.runtime.patching import Wrapper
+from strategies.variables.sharded import ShardedVariable, read_all
 
 
 def save(original: Wrapper, model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> None:
@@ -52,9 +54,13 @@ def read_accumulators(model: keras.Model) -> None:
 @contextlib.contextmanager
 def whole_variables(model: keras.Model) -> Iterator[None]:
     """Reads what is spread over the workers while they are all here. Only one goes on to write."""
-    spread, workers = _spread_variables(model), workers_of(model)
-    if not spread or workers is None or workers.size == 1:
+    workers = workers_of(model)
+    if workers is None or workers.size == 1:
         yield
         return
-    with holding(spread, group_of(model).read_all_for_saving([v._value for v in spread])):
+    spread = _spread_variables(model)
+    slots = [v for o in optimizers_of(model) for v in o.variables]
+    slots = list({id(v): v for v in slots if isinstance(v._value, ShardedVariable)}.values())
+    totals = group_of(model).read_all_for_saving([v._value for v in spread]) if spread else []
+    with holding(spread + slots, totals + read_all([v._value for v in slots])):
         yield

@@ -2,15 +2,16 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from strategies.collectives import bucketing, request
+from strategies.optimization.fused import Update
 from strategies.partitioning import tape
 from strategies.partitioning.view import GlobalView
-from strategies.replicas.context import CallState, ReplicaContext
+from strategies.replicas.context import CallState, ReplicaContext, current_replica
 from strategies.runtime import graphs
 from tfdist_values import _tf
 
@@ -69,13 +70,27 @@ class GradientReducer(CallState):
             stack.enter_context(_tf.distribute_lib.UpdateContext(replica.index))
             yield [value if g is None else g for g, value in zip(steps, values, strict=True)]
 
+    @property
+    def is_summed(self) -> bool:
+        """Whether the gradients of the update in progress are those of all replicas."""
+        return self._waiting is None
+
     def finish_sum(self, grads: Sequence[Gradient]) -> list[Gradient]:
         """Returns the sums of the update's gradients, which may have been taken already."""
-        return list(grads) if self._waiting is None else self.sum(grads, self._waiting)
+        variables, self._waiting = self._waiting, None
+        return list(grads) if variables is None else self.sum(grads, variables)
+
+    def finish_sum_of(self, updates: list[Update], but: Callable[[Update], bool]) -> list[Update]:
+        """Does `finish_sum`, except for the gradients that are to be reduce-scattered."""
+        if self.is_summed:
+            return updates
+        grads = [None if but(each) else each.gradient for each in updates]
+        pairs = zip(updates, self.sum(grads, [each.variable for each in updates]), strict=True)
+        return [each if total is None else each._replace(gradient=total) for each, total in pairs]
 
     def all_finite(self, finite: tf.Tensor) -> tf.Tensor:
         """Whether no replica's gradients overflow, given whether this one's do not."""
-        if self._waiting is None:
+        if self.is_summed:
             return finite
         return self.replica.reduce("MIN", [finite], "overflow check")[0]
 
@@ -114,6 +129,12 @@ class GradientReducer(CallState):
         yield
         with tf.control_dependencies(graphs.writes_since(graph, start)):
             workers.order_later_exchanges()
+
+
+def current_reducer() -> GradientReducer | None:
+    """The reducer of the replica in progress, if that is in an optimizer's update."""
+    replica = current_replica()
+    return replica.state(GradientReducer) if replica and replica.mode.updating else None
 
 
 def _bytes(grad: tf.Tensor | tf.IndexedSlices, variable: tf.Variable) -> int:

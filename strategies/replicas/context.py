@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from strategies.collectives import request as requests
 from strategies.collectives.request import Request
-from strategies.replicas import gradients
+from strategies.replicas import gradients, scatter
 from strategies.replicas.scheduler import SyncPoint
 from tfdist_values import _tf, regroup, select_replica
 
@@ -118,7 +118,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         def backward(upstream: list[tf.Tensor]) -> Sequence[tf.Tensor]:
             if op not in ("SUM", "MEAN"):
                 raise TypeError(f"all_reduce {op} has no gradient. Use tf.stop_gradient on it.")
-            return self._for_gradient().differentiable_reduce(op, upstream, gradient_name, options)
+            return self.for_gradient().differentiable_reduce(op, upstream, gradient_name, options)
 
         return gradients.attach(self.backward_order, inputs, outputs, backward)
 
@@ -135,24 +135,48 @@ class ReplicaContext(tf.distribute.ReplicaContext):
             tensors = self.gather(tensors, axis, options)
         return tf.nest.pack_sequence_as(value, tensors)
 
-    def gather(self, inputs: list[Any], axis: int, options: Any = None) -> list[Any]:
+    def gather(
+        self, inputs: list[Any], axis: int, options: Any = None, name: str = "all_gather"
+    ) -> list[Any]:
         """The differentiable exchange behind `all_gather`."""
-        request = requests.gathering(inputs, axis)
+        request = requests.gathering(inputs, axis, name)
         dense = [i for i, tensor in enumerate(inputs) if gradients.is_differentiable(tensor)]
         for position in dense:
             request.add(tf.identity, (tf.shape(inputs[position])[axis][None], requests.CONCAT))
         results = self.exchange(request, options)
         outputs, lengths = results[: len(inputs)], results[len(inputs) :]
-        name = self.gradient_name("all_gather")
+        name = self.gradient_name(name)
 
         def backward(upstream: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-            totals = self._for_gradient().differentiable_reduce("SUM", upstream, name, options)
+            totals = self.for_gradient().differentiable_reduce("SUM", upstream, name, options)
             return [
                 gradients.own_slice(total, by_replica, self.global_index, axis)
                 for total, by_replica in zip(totals, lengths, strict=True)
             ]
 
         return gradients.attach(self.backward_order, inputs, outputs, backward)
+
+    def reduce_scatter(self, reduce_op: Any, value: Any, axis: int = 0) -> Any:
+        """Reduces a nest of dense tensors, and returns this replica's part of each along `axis`.
+
+        Where the replicas do not divide that length, the first ones get one more, as with a batch.
+        SUM and MEAN are differentiable.
+        """
+        op, tensors = requests.reduce_op_name(reduce_op), self._as_tensors(value)
+        if self.view is None and self.count > 1:
+            tensors = [scatter.reduce_scatter(self, op, tensor, axis) for tensor in tensors]
+        return tf.nest.pack_sequence_as(value, tensors)
+
+    def all_to_all(self, value: Any, split_axis: int = 0, concat_axis: int = 0) -> Any:
+        """Sends part i of each dense tensor in a nest to replica i, which joins what it receives.
+
+        Parts are cut as by `reduce_scatter`. It is differentiable. Every replica receives all
+        parts, so it moves as many bytes as `all_gather`.
+        """
+        tensors = self._as_tensors(value)
+        if self.view is None and self.count > 1:
+            tensors = [scatter.all_to_all(self, t, split_axis, concat_axis) for t in tensors]
+        return tf.nest.pack_sequence_as(value, tensors)
 
     def reduce(self, op: str, values: Sequence[Any], name: str, options: Any = None) -> list[Any]:
         """An all-reduce with no gradient, which messages and the profiler call `name`."""
@@ -239,7 +263,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
             for leaf in tf.nest.flatten(select_replica(self.index, value))
         ]
 
-    def _for_gradient(self) -> "ReplicaContext":
+    def for_gradient(self) -> "ReplicaContext":
         """A cached function's gradient may be asked for in a later run than its trace."""
         context = current_replica()
         if context is None or context.trace_key()[:2] != self.trace_key()[:2]:

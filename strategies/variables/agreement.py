@@ -9,8 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from strategies.collectives.host import Workers
+from strategies.variables.sharded import ShardedVariable
 from tfdist_values import MirroredVariable, _tf
 
+COMPARED = (MirroredVariable, ShardedVariable)
 # Processors of unlike makes round an update differently, which is mended without a word.
 _ROUNDING = 1e-5
 _SMALL_BYTES = 64 << 10
@@ -25,6 +27,8 @@ def _array(variable: MirroredVariable) -> np.ndarray:
 
 def digest(variable: MirroredVariable) -> int:
     """Returns 32 bits that stand for the variable's value."""
+    if isinstance(variable, ShardedVariable):
+        return variable.assigned_digest
     value = variable.values[0].read_value()
     array = value._numpy()
     if variable.dtype != tf.string and array.nbytes < _SMALL_BYTES:
@@ -37,6 +41,11 @@ def take_from(workers: Workers, variables: Sequence[MirroredVariable], root: int
     """Gives all workers `root`'s values. Returns whether each of its own was further off."""
     differed = []
     for variable in variables:
+        if isinstance(variable, ShardedVariable):
+            raise ValueError(
+                f"The workers have assigned unlike values to {variable.name!r}. With "
+                "shard_optimizer=True each keeps only a part of it, so load on every worker."
+            )
         own = _array(variable)
         (theirs,) = workers.broadcast_arrays("a variable", [own], root)
         differed.append(not _within_rounding(own, theirs))
@@ -86,7 +95,7 @@ class DriftCheck:
 
     def __init__(self, workers: Workers, named: Sequence[tuple[str, Any]]) -> None:
         self._workers = workers
-        self._variables = [pair for pair in named if isinstance(pair[1], MirroredVariable)]
+        self._variables = [pair for pair in named if isinstance(pair[1], COMPARED)]
         self._calls = self._checks = 0
         self._due = 0.0
 

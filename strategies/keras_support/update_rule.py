@@ -1,0 +1,171 @@
+"""Turns the `update_step` of Keras's own optimizers into a function of tensors."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+# Their rules treat each element by itself. A subclass may not.
+_ELEMENTWISE = tuple(
+    getattr(keras.optimizers, name)
+    for name in "Adadelta Adagrad Adam AdamW Adamax Ftrl Lion Nadam RMSprop SGD".split()  # noqa: SIM905
+)
+_NOT_OF_THE_RULE = (
+    "_accumulated_gradients",
+    "_learning_rate",
+    "_model_variables_moving_average",
+    "_trainable_variables",
+    "_variables",
+    "name",
+)
+_PLAIN = (int, float, str, type(None))
+DTYPES = (tf.float32, tf.float64)  # XLA would round half precision less often than one device.
+
+
+class _Form(NamedTuple):
+    """All that a trace of the rule depends on: the class, and its attributes by what they hold."""
+
+    kind: type
+    settings: tuple[tuple[str, Any], ...]
+    scalars: tuple[str, ...]
+    slots: tuple[str, ...]
+
+
+def is_elementwise(optimizer: keras.Optimizer) -> bool:
+    """Whether an optimizer is one of Keras's that can be fused, with nothing put in by the user."""
+    foreign = (tf.Variable, tf.Tensor)
+    return type(optimizer) in _ELEMENTWISE and not any(
+        isinstance(value, foreign) or name in ("update_step", "assign", "assign_add", "assign_sub")
+        for name, value in vars(optimizer).items()
+    )
+
+
+def slot_names(optimizer: keras.Optimizer) -> tuple[str, ...]:
+    """The attributes that list a variable of the rule's for each of the model's."""
+    return tuple(
+        name
+        for name, value in vars(optimizer).items()
+        if name not in _NOT_OF_THE_RULE
+        and isinstance(value, list)
+        and any(isinstance(item, keras.Variable) for item in value)
+    )
+
+
+class KerasRule:
+    """Implements `optimization.fused.Rule` for one step of an optimizer that `is_elementwise`.
+
+    The formula stays Keras's own: its `update_step` is traced on a copy of the optimizer whose
+    variables are tensors.
+    """
+
+    def __init__(self, optimizer: keras.Optimizer, learning_rate: Any) -> None:
+        own = {name: v for name, v in vars(optimizer).items() if name not in _NOT_OF_THE_RULE}
+        scalars = {name: v for name, v in own.items() if isinstance(v, keras.Variable)}
+        settings = tuple((name, v) for name, v in own.items() if _is_setting(v))
+        self._optimizer = optimizer
+        self._form = _Form(type(optimizer), settings, tuple(scalars), slot_names(optimizer))
+        self._scalars = list(map(tf.convert_to_tensor, [learning_rate, *scalars.values()]))
+
+    def slots(self, variable: tf.Variable) -> list[tf.Variable]:
+        index = self._optimizer._get_variable_index(variable)
+        return [getattr(self._optimizer, name)[index]._value for name in self._form.slots]
+
+    def on_values(
+        self,
+        gradient: tf.Tensor | tf.IndexedSlices,
+        state: Sequence[tf.Tensor],
+        decays: bool,
+        compiled: bool,
+    ) -> list[tf.Tensor]:
+        if isinstance(gradient, tf.IndexedSlices):
+            return _next_state(self._form, decays, gradient, state, self._scalars)
+        return self._call(_next_state, gradient, state, decays, compiled)
+
+    def in_place(self, gradient: tf.Tensor, handles: Sequence[tf.Tensor], decays: bool) -> None:
+        self._call(_update_in_place, gradient, handles, decays, compiled=True)
+
+    def _call(
+        self, body: Any, gradient: tf.Tensor, state: Sequence[Any], decays: bool, compiled: bool
+    ) -> Any:
+        tensors = (gradient, tuple(state), tuple(self._scalars))
+        specs = tf.nest.map_structure(_open_spec, tensors)
+        return _traced(body, self._form, decays, compiled, specs)(*tensors)
+
+
+def _is_setting(value: Any) -> bool:
+    return (
+        isinstance(value, _PLAIN) or getattr(value, "shape", None) == () and hasattr(value, "item")
+    )
+
+
+def _open_spec(tensor: tf.Tensor) -> tf.TensorSpec:
+    rank = tensor.shape.rank
+    return tf.TensorSpec(None if rank is None else [None] * rank, tensor.dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _traced(body: Any, form: _Form, decays: bool, compiled: bool, specs: Any) -> Any:
+    """One trace serves every shape, replica and optimizer."""
+
+    def update(gradient: Any, state: Any, scalars: Any) -> Any:
+        return body(form, decays, gradient, state, scalars)
+
+    function = tf.function(update, autograph=False, jit_compile=compiled or None)
+    with tf.init_scope(), tf.device(None):
+        return function.get_concrete_function(*specs)
+
+
+class _Value(keras.Variable):
+    """A tensor that Keras's operations take for a variable."""
+
+    def __init__(self, value: tf.Tensor) -> None:
+        self._value, self._shape, self._dtype = value, value.shape, value.dtype.name
+        self._autocast = False
+
+    def combine(self, other: Any, dense: Any, sparse: Any) -> None:
+        other = tf.cast(other, self._dtype)
+        if isinstance(other, tf.IndexedSlices):
+            self._value = sparse(self._value, other.indices[:, None], other.values)
+        else:
+            self._value = dense(self._value, other)
+
+
+_WRITES = {
+    "assign": (lambda old, new: new, tf.tensor_scatter_nd_update),
+    "assign_add": (tf.add, tf.tensor_scatter_nd_add),
+    "assign_sub": (tf.subtract, tf.tensor_scatter_nd_sub),
+}
+
+
+def _next_state(
+    form: _Form, decays: bool, gradient: Any, state: Sequence[Any], scalars: Sequence[Any]
+) -> list[tf.Tensor]:
+    (weights, *slots), (rate, *others) = state, scalars
+    optimizer: Any = object.__new__(form.kind)
+    attributes = vars(optimizer)
+    attributes.update(form.settings)
+    if decays:
+        weights -= (
+            weights * tf.cast(optimizer.weight_decay, weights.dtype) * tf.cast(rate, weights.dtype)
+        )
+    values = list(map(_Value, (weights, *slots)))
+    attributes.update(zip(form.scalars, map(_Value, others), strict=True))
+    attributes.update(zip(form.slots, ([value] for value in values[1:]), strict=True))
+    attributes["_get_variable_index"] = lambda variable: 0
+    for name, (dense, sparse) in _WRITES.items():
+        attributes[name] = functools.partial(_Value.combine, dense=dense, sparse=sparse)
+    optimizer.update_step(gradient, values[0], rate)
+    return [value._value for value in values]
+
+
+def _update_in_place(
+    form: _Form, decays: bool, gradient: Any, handles: Sequence[Any], scalars: Sequence[Any]
+) -> None:
+    state = [tf.raw_ops.ReadVariableOp(resource=each, dtype=gradient.dtype) for each in handles]
+    for value in state:
+        value.set_shape(gradient.shape)
+    new = _next_state(form, decays, gradient, state, scalars)
+    for handle, value in zip(handles, new, strict=True):
+        tf.raw_ops.AssignVariableOp(resource=handle, value=value)

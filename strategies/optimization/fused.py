@@ -1,0 +1,98 @@
+"""Applies an element-by-element update rule to many variables in few operations."""
+
+import collections
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, Protocol
+
+import tensorflow as tf
+
+from strategies.collectives.bucketing import buckets
+
+# In elements. From here on, one pass over memory saves more than a call of XLA costs.
+LARGE = 1 << 15
+_JOINED_UP_TO = 1 << 19
+
+
+class Update(NamedTuple):
+    """One variable's part of an optimizer's step.
+
+    Attributes:
+        slots: The optimizer's state for the variable, each of its shape.
+        decays: Whether weight decay applies.
+    """
+
+    variable: tf.Variable
+    gradient: tf.Tensor | tf.IndexedSlices
+    slots: Sequence[tf.Variable]
+    decays: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.variable.shape)
+
+
+class Rule(Protocol):
+    """An update that treats each element by itself. A state is the weights, and then each slot."""
+
+    def on_values(
+        self,
+        gradient: tf.Tensor | tf.IndexedSlices,
+        state: Sequence[tf.Tensor],
+        decays: bool,
+        compiled: bool,
+    ) -> list[tf.Tensor]:
+        """Returns the next state."""
+
+    def in_place(self, gradient: tf.Tensor, handles: Sequence[tf.Tensor], decays: bool) -> None:
+        """Updates the variables with these handles, in XLA."""
+
+
+def update(rule: Rule, updates: Sequence[Update]) -> None:
+    """Updates each large variable in XLA, and joins the small ones, given dense gradients."""
+    # Tensors that differ only in their first size can be joined without a reshape for each.
+    sizes: dict[Hashable, dict[int, int]] = collections.defaultdict(dict)
+    for position, each in enumerate(updates):
+        variable = each.variable
+        if each.size >= LARGE:
+            rule.in_place(each.gradient, [v.handle for v in (variable, *each.slots)], each.decays)
+        else:
+            kind = tuple(variable.shape[1:]) if variable.shape.rank else position
+            sizes[variable.dtype, each.decays, kind][position] = each.size
+    for alike in sizes.values():
+        for group in buckets(alike, _JOINED_UP_TO):
+            _update_joined(rule, [updates[position] for position in group])
+
+
+def _update_joined(rule: Rule, updates: Sequence[Update]) -> None:
+    columns = list(zip(*((each.variable, *each.slots) for each in updates), strict=True))
+    state = rule.on_values(
+        joined([each.gradient for each in updates]),
+        [joined(list(map(read, column))) for column in columns],
+        updates[0].decays,
+        compiled=sum(each.size for each in updates) >= LARGE,
+    )
+    for column, value in zip(columns, state, strict=True):
+        write_joined(column, value)
+
+
+def joined(tensors: Sequence[tf.Tensor], axis: int = 0) -> tf.Tensor:
+    return tensors[0] if len(tensors) == 1 else tf.concat(tensors, axis)
+
+
+def write_joined(variables: Sequence[tf.Variable], value: tf.Tensor) -> None:
+    """Gives each variable its part of the first axis."""
+    parts = [value] if len(variables) == 1 else tf.split(value, [v.shape[0] for v in variables])
+    for variable, part in zip(variables, parts, strict=True):
+        write(variable, part)
+
+
+# The methods of a variable take several times as long to trace.
+def read(variable: tf.Variable) -> tf.Tensor:
+    value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+    value.set_shape(variable.shape)
+    return value
+
+
+def write(variable: tf.Variable, value: tf.Tensor) -> None:
+    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value, validate_shape=True)

@@ -1,0 +1,50 @@
+"""The collectives that leave each replica with a part of the result."""
+
+from typing import TYPE_CHECKING
+
+import tensorflow as tf
+
+from strategies.collectives import request
+from strategies.replicas import gradients
+
+if TYPE_CHECKING:
+    from strategies.replicas.context import ReplicaContext
+
+
+def reduce_scatter(replica: "ReplicaContext", op: str, tensor: tf.Tensor, axis: int) -> tf.Tensor:
+    # One replica's trace may know a length that another's does not, so neither may depend on it.
+    lengths = _lengths(tf.shape(tensor)[axis], replica.count)
+    if op not in ("SUM", "MEAN") or tensor.dtype not in (tf.float32, tf.float64):
+        (total,) = replica.differentiable_reduce(op, [tensor], "reduce_scatter")
+        return gradients.own_slice(total, lengths, replica.global_index, axis)
+    parts = tf.split(tensor, lengths, axis, replica.count)
+    padded = tf.stack([_padded(part, lengths[0], axis) for part in parts])
+    shape, name = tf.shape(padded)[1:], replica.gradient_name("reduce_scatter")
+    rows = tf.reshape(padded, [replica.count, -1])
+    totals = replica.exchange(request.scattering([rows], "reduce_scatter SUM"))
+
+    def backward(upstream: list[tf.Tensor]) -> list[tf.Tensor]:
+        return replica.for_gradient().gather([upstream[0][None]], 0, name=name)
+
+    (total,) = gradients.attach(replica.backward_order, [rows], totals, backward)
+    own = tf.gather(tf.reshape(total, shape), tf.range(lengths[replica.global_index]), axis=axis)
+    own.set_shape(parts[replica.global_index].shape)
+    return own / replica.count if op == "MEAN" else own
+
+
+def all_to_all(
+    replica: "ReplicaContext", tensor: tf.Tensor, split_axis: int, concat_axis: int
+) -> tf.Tensor:
+    parts = tf.split(
+        tensor, _lengths(tf.shape(tensor)[split_axis], replica.count), split_axis, replica.count
+    )
+    return replica.gather(parts, concat_axis, name="all_to_all")[replica.global_index]
+
+
+def _lengths(length: tf.Tensor, count: int) -> tf.Tensor:
+    return length // count + tf.cast(tf.range(count) < length % count, tf.int32)
+
+
+def _padded(part: tf.Tensor, length: tf.Tensor, axis: int) -> tf.Tensor:
+    missing = tf.one_hot(axis % tf.rank(part), tf.rank(part), length - tf.shape(part)[axis])
+    return tf.pad(part, tf.stack([tf.zeros_like(missing), missing], 1))

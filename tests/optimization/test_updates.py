@@ -1,0 +1,104 @@
+"""The fused and the sharded update against Keras's own, on one device."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import parameterized
+
+import jobs
+from strategies.optimization.fused import LARGE
+
+REPLICAS, STEPS = 3, 4
+# One is large, two can be joined, and the last gets a sparse gradient.
+SHAPES = [(LARGE // 128 + 1, 128), (5, 4), (2, 4), (), (7, 2)]
+BUILT_IN = sorted(
+    name
+    for name, kind in vars(keras.optimizers).items()
+    if isinstance(kind, type) and issubclass(kind, keras.Optimizer)
+    if name not in ("Optimizer", "LossScaleOptimizer", "MultiOptimizer")
+)
+VARIANTS = {
+    "Adam": {"amsgrad": True},
+    "RMSprop": {"momentum": 0.5, "centered": True},
+    "SGD": {"momentum": 0.9, "nesterov": True},
+    "Ftrl": {"l1_regularization_strength": 0.01},
+}
+SETTINGS = [
+    {"clipnorm": 1.0, "weight_decay": 0.3},
+    {"global_clipnorm": 2.0, "use_ema": True, "ema_overwrite_frequency": 3},
+    {"clipvalue": 0.5, "scheduled": True},
+    {"gradient_accumulation_steps": 2, "weight_decay": 0.3},
+    {"scaled": True, "scheduled": True},
+    {"loss_scale_factor": 4.0, "constrained": True},
+    {"scaled": True, "gradient_accumulation_steps": 2, "clipnorm": 1.0},
+]
+
+
+def sharding(count=REPLICAS):
+    strategy = jobs.mirrored(count)
+    strategy._shard_optimizer = True
+    return strategy
+
+
+def train(strategy, name, eager=False, scheduled=False, scaled=False, constrained=False, **options):
+    """Returns the weights and the optimizer's state after some steps with seeded gradients."""
+    rng = np.random.default_rng(0)
+    with strategy.scope():
+        weights = [keras.Variable(rng.normal(size=s), dtype="float32", name="w") for s in SHAPES]
+        rate = keras.optimizers.schedules.ExponentialDecay(0.05, 2, 0.5) if scheduled else 0.05
+        optimizer = getattr(keras.optimizers, name)(rate, **options)
+        optimizer.exclude_from_weight_decay(var_list=weights[2:3])
+        if scaled:
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer, initial_scale=2.0)
+        if constrained:
+            weights[1].constraint = keras.constraints.MaxNorm(0.5)
+        optimizer.build(weights)
+
+    def apply(dense, rows, values):
+        context = tf.distribute.get_replica_context()
+        own = slice(None)
+        if context.num_replicas_in_sync > 1:
+            own = slice(context.replica_id_in_sync_group, context.replica_id_in_sync_group + 1)
+        sparse = tf.IndexedSlices(values[own], rows[own], tf.constant(SHAPES[-1]))
+        if "loss_scale_factor" in options:  # Keras cannot divide a sparse gradient by it.
+            sparse = tf.convert_to_tensor(sparse)
+        optimizer.apply([*(tf.reduce_sum(parts[own], 0) for parts in dense), sparse], weights)
+
+    def step(*gradients):
+        strategy.run(apply, gradients)
+
+    function = step if eager else tf.function(step)
+    for index in range(STEPS):
+        # Eighths add up without rounding, so no sign depends on the order of a sum.
+        dense = [(rng.integers(-8, 9, (REPLICAS, *s)) / 8).astype("float32") for s in SHAPES[:-1]]
+        if scaled and index == 1:
+            dense[1][1, 0, 0] = np.inf
+        values = tf.constant(rng.normal(size=(REPLICAS, 2)), tf.float32)
+        function(list(map(tf.constant, dense)), tf.constant([index, 6, index]), values)
+    variables = [*weights, *optimizer.variables]
+    return {str(index): v.numpy() for index, v in enumerate(variables)}, optimizer
+
+
+class UpdateTest(parameterized.TestCase):
+    def check(self, name, **options):
+        expected, _ = train(tf.distribute.get_strategy(), name, **options)
+        for strategy in (jobs.mirrored(REPLICAS), sharding()):
+            jobs.assert_same(train(strategy, name, **options)[0], expected)
+
+    @parameterized.named_parameters((name, name) for name in BUILT_IN)
+    def test_every_optimizer(self, name):
+        settings = SETTINGS[BUILT_IN.index(name) % len(SETTINGS)]
+        self.check(name, **VARIANTS.get(name, {}), **settings)
+
+    @parameterized.parameters(*({"settings": each} for each in [{}, *SETTINGS]))
+    def test_every_setting(self, settings):
+        self.check("Adam", **settings)
+
+    def test_eagerly(self):
+        self.check("AdamW", eager=True)
+
+    def test_a_replica_keeps_its_part_of_the_state(self):
+        _, optimizer = train(sharding(), "Adam")
+        for slot in optimizer.variables[2:]:
+            sizes = {int(tf.size(part)) for part in slot.value.values}
+            self.assertEqual(sizes, {-(-slot.shape.num_elements() // REPLICAS)})
