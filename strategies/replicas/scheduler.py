@@ -40,11 +40,8 @@ class Scheduler:
         on_switch: Callable[[int], None],
         on_failure: Callable[[], None],
     ) -> None:
-        self._first_replica, self._on_switch, self._on_failure = (
-            first_replica,
-            on_switch,
-            on_failure,
-        )
+        self._first_replica = first_replica
+        self._on_switch, self._on_failure = on_switch, on_failure
         self._states = [_State.READY] * count
         self._values: list[Any] = [None] * count
         self._current: int | None = None

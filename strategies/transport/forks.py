@@ -1,4 +1,4 @@
-"""Keeps a forked child from holding the job's sockets, which would hide its parent's death."""
+"""Keeps a forked child from holding the sockets whose closing shows its parent's death."""
 
 import contextlib
 import os

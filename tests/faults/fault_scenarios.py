@@ -9,6 +9,7 @@ import re
 import resource
 import signal
 import socket
+import stat
 import sys
 import threading
 import time
@@ -482,6 +483,15 @@ def gathers_in_parts():
     rows = np.random.default_rng(0).integers(0, 256, (3, 1001), np.uint8)
     with group.exchange("gather", 60) as transport:
         np.testing.assert_array_equal(transport.gather(rows[ME]), rows)
+
+
+def forks():
+    strategy = join()
+    to_mpiexec = int(os.environ["PMI_FD"])
+    if not (child := os.fork()):
+        os._exit(stat.S_ISSOCK(os.fstat(to_mpiexec).st_mode))
+    assert os.waitpid(child, 0)[1] == 0
+    strategy.barrier()
 
 
 def misuses_mpi():

@@ -17,9 +17,8 @@ class EnvironmentTest(FaultTestCase):
         job = self.start(transport, "one_fails", fault="forks and dies", culprit=culprit)
         self.assert_fails(job, [1 - culprit], f"worker {culprit} died")
 
-    def test_a_forked_child_does_not_hide_a_death_from_mpiexec(self):
-        job = self.start("mpi", "one_fails", fault="forks and dies", culprit=1)
-        self.assert_fails(job, [0])
+    def test_a_forked_child_lets_go_of_the_connection_to_mpiexec(self):
+        self.assert_succeeds(self.start("mpi", "forks"))
 
     @parameterized.parameters((0, False), (1, False), (1, True))
     def test_the_wait_at_exit_ends_if_a_rank_is_frozen(self, culprit, has_left):
