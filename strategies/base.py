@@ -30,12 +30,14 @@ class SynchronousStrategy(tf.distribute.Strategy):
         options: Any = None,
         cluster_resolver: Any = None,
         sync_batch_norm: bool = False,
+        shard_optimizer: bool = False,
     ) -> None:
         patches.install()
         view_patches.install()
         keras_support.install()
         self._workers = workers
         self._sync_batch_norm = sync_batch_norm
+        self._shard_optimizer = shard_optimizer
         local = device_names.resolve_devices(devices)
         mine = json.dumps([local, device_names.cards(local)]).encode()
         members, cards = zip(*map(json.loads, workers.gather_bytes("start-up", mine)), strict=True)

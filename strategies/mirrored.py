@@ -15,6 +15,8 @@ class MirroredStrategy(SynchronousStrategy):
         devices: Names such as `["GPU:0", "GPU:1"]`. By default every GPU, or else one CPU.
         cross_device_ops: How to sum. By default NCCL between GPUs, and else on one device.
         sync_batch_norm: Whether every batch normalisation uses the whole batch's statistics.
+        shard_optimizer: Whether each replica keeps and updates only its part of an optimizer's
+            state. The result and the saved files are the same.
     """
 
     def __init__(
@@ -23,6 +25,13 @@ class MirroredStrategy(SynchronousStrategy):
         cross_device_ops: Any = None,
         *,
         sync_batch_norm: bool = False,
+        shard_optimizer: bool = False,
     ) -> None:
         workers = Workers(None, resolve_timeout())
-        super().__init__(workers, devices, cross_device_ops, sync_batch_norm=sync_batch_norm)
+        super().__init__(
+            workers,
+            devices,
+            cross_device_ops,
+            sync_batch_norm=sync_batch_norm,
+            shard_optimizer=shard_optimizer,
+        )

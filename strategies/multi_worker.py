@@ -35,6 +35,8 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
             `timeout_seconds`, else TFDIST_TIMEOUT, else 600.
         compression: "fp16" or "bf16", to halve the gradients that travel through the host.
         sync_batch_norm: Whether every batch normalisation uses the whole batch's statistics.
+        shard_optimizer: Whether each replica keeps and updates only its part of an optimizer's
+            state. The result and the saved files are the same, but saving needs every worker.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         timeout: float | None = None,
         compression: str | None = None,
         sync_batch_norm: bool = False,
+        shard_optimizer: bool = False,
     ) -> None:
         versions.check()  # Joining the cluster already leans on TensorFlow's internals.
         seconds = resolve_timeout(timeout, getattr(communication_options, "timeout_seconds", None))
@@ -62,7 +65,15 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         if workers.size > 1:
             saver.install(_workers_of)
         resolver = cluster_resolver or _resolver(membership, workers)
-        super().__init__(workers, devices, None, communication_options, resolver, sync_batch_norm)
+        super().__init__(
+            workers,
+            devices,
+            None,
+            communication_options,
+            resolver,
+            sync_batch_norm,
+            shard_optimizer,
+        )
 
     def __repr__(self) -> str:
         transport = "local"

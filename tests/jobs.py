@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import unittest
 from pathlib import Path
 
 import numpy as np
@@ -94,6 +95,8 @@ def on_workers(setup, cases):
 
 
 def assert_same(got, expected):
+    if isinstance(got, unittest.SkipTest):
+        raise got
     assert not isinstance(got, str), got
     assert got.keys() == expected.keys()
     for key, want in expected.items():
@@ -104,14 +107,14 @@ def assert_same(got, expected):
             np.testing.assert_array_equal(got[key], want, err_msg=key)
 
 
-def mirrored(count):
+def mirrored(count, **options):
     """A strategy in the test process: on its virtual GPUs if it has enough, else on CPUs."""
     import tensorflow as tf
 
     import strategies
 
     kind = "GPU" if len(tf.config.list_logical_devices("GPU")) >= count else "CPU"
-    return strategies.MirroredStrategy([f"{kind}:{index}" for index in range(count)])
+    return strategies.MirroredStrategy([f"{kind}:{index}" for index in range(count)], **options)
 
 
 def main(setup, folder, *cases):
@@ -130,6 +133,8 @@ def main(setup, folder, *cases):
         scratch.mkdir(exist_ok=True)
         try:
             result = run_case(name, strategy, scratch)
+        except unittest.SkipTest as skip:
+            result = skip
         except Exception:
             traceback.print_exc()
             raise SystemExit(1) from None

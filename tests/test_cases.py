@@ -18,13 +18,14 @@ COMPARED = jobs.names(
     "view_cases",
     "random_cases",
     "worker_cases",
+    "shard_cases",
 )
 SELF_CHECKING = jobs.names("strategy_cases", "input_cases", "record_cases")
 EVERYTHING = COMPARED + SELF_CHECKING
 # The transports differ only below the collectives, so the second one needs few Keras cases.
 TRANSPORT = [
     *SELF_CHECKING,
-    *jobs.names("loop_cases"),
+    *jobs.names("loop_cases", "shard_cases"),
     "keras_cases.fit_numpy",
     "keras_cases.predict_order",
     "keras_cases.steps_per_execution",

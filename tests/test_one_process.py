@@ -22,6 +22,7 @@ from cases.strategy_cases import context, replica_id
 from strategies.inputs.dataset import DistributedDataset
 from strategies.keras_support import hooks
 from strategies.runtime import versions
+from tfdist_values import _tf
 
 MODES = (("eager", lambda function: function), ("traced", tf.function))
 
@@ -124,18 +125,34 @@ class ReplicaTest(parameterized.TestCase):
             strategy.run(lambda: 1 / 0 if replica_id() else waits())
         self.assertEqual(strategy.run(lambda: waits()).values, (2, 2))
 
-    def test_compiled_step_warns_once(self):
-        strategy = jobs.mirrored(2)
+    @parameterized.parameters("fit", "loop")
+    def test_xla_compiles_between_the_exchanges(self, how):
+        strategy, (x, y) = jobs.mirrored(2), regression(8)
+        model = compiled(strategy, jit_compile=True)
 
         @tf.function(jit_compile=True)
-        def a_compiled_step():
-            return context().all_reduce("SUM", tf.ones(()))
+        def gradients():
+            with tf.GradientTape() as tape:
+                loss = keras.losses.MeanSquaredError()(y, model(x))  # It exchanges a count.
+            return tape.gradient(loss, model.trainable_variables)
 
-        with self.assertLogs("tfdist") as logs:
-            for _ in range(2):
-                self.assertEqual(strategy.run(a_compiled_step).values, (2, 2))
-        self.assertLen(logs.output, 1)
-        self.assertIn("runs uncompiled", logs.output[0])
+        _tf.context.enable_run_metadata()
+        self.addCleanup(_tf.context.disable_run_metadata)
+        if how == "fit":
+            model.fit(x, y, verbose=0)
+        else:
+            tf.function(lambda: strategy.run(gradients))()
+        functions = _tf.context.export_run_metadata().function_graphs
+        nodes = [node for f in functions for graph in f.partition_graphs for node in graph.node]
+        self.assertLen(
+            {
+                node.device
+                for node in nodes
+                if node.op == "XlaLaunch" or node.attr["_XlaMustCompile"].b
+            },
+            2,
+        )
+        self.assertEmpty([node.name for node in nodes if "MatMul" in node.op])
 
     def test_optimizer_from_outside_the_scope_is_refused(self):
         strategy = jobs.mirrored(2)

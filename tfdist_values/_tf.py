@@ -24,6 +24,7 @@ try:
         auto_control_deps,
         composite_tensor,
         constant_op,
+        kernels,
         ops,
         random_seed,
         tensor_util,

@@ -1,4 +1,4 @@
-"""Scheduler the values of a reduction or a gather into dense tensors with rules, and back."""
+"""Turns the values of a reduction or a gather into dense tensors with rules, and back."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""Scheduler `interleave(lambda name: reader(name).map(f))` into `interleave(reader).map(f)`.
+"""Turns `interleave(lambda name: reader(name).map(f))` into `interleave(reader).map(f)`.
 
 The two give the same elements, but only in the second can `f` be left to each record's worker.
 """

@@ -1,11 +1,13 @@
 """Takes models, optimizers and metrics that were made outside the scope into the strategy."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.trainers.trainer import model_supports_jit
 
 from strategies.keras_support import metrics
 from strategies.keras_support.optimizers import attach
@@ -18,14 +20,20 @@ from tfdist_values import _tf
 _Optimizer = keras.optimizers.Optimizer
 
 
-def compile_in_scope(original: Wrapper, self: keras.Model, *args: Any, **kwargs: Any) -> Any:
+def compile_in_scope(original: Wrapper, self: keras.Model, *args: Any, **kwargs: Any) -> None:
     """A model may be made outside the scope and compiled in it, or the reverse."""
     if workers_of(self) is None:
         return original(self, *args, **kwargs)
+    call = inspect.signature(original).bind(self, *args, **kwargs)
+    wanted, call.arguments["jit_compile"] = call.arguments.get("jit_compile", "auto"), False
     with in_scope(self.distribute_strategy):
-        result = original(self, *args, **kwargs)
+        original(*call.args, **call.kwargs)
+    # Keras turns XLA off under a strategy, but ours compile a step between its exchanges.
+    if wanted == "auto":
+        wanted = any(device.device_type != "CPU" for device in tf.config.list_physical_devices())
+    self._jit_compile = bool(wanted) and not self.run_eagerly and model_supports_jit(self)
+    self._compile_config.config["jit_compile"] = self._jit_compile
     adopt(self)
-    return result
 
 
 def optimizers_of(model: keras.Model) -> list[Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import AutocastScope
 
 from strategies.keras_support import update
 from strategies.keras_support.scope import communicator_of, distributed_replica, in_scope, is_keras
@@ -57,8 +58,14 @@ def apply(
     overwrites = [getattr(v, "overwrite_with_gradient", False) for v in variables]
     accumulates = bool(getattr(self, "inner_optimizer", self).gradient_accumulation_steps)
     sums_later = accumulates or update.scatters_gradients(self)
-    with replica.state(GradientReducer).updating(grads, variables, overwrites, sums_later) as sums:
-        return original(self, sums, trainable_variables)
+
+    def step(sums: list[Gradient]) -> None:
+        with AutocastScope(None):  # A deferred update may be traced from inside a layer.
+            original(self, sums, trainable_variables)
+
+    if replica.view is not None and not is_keras(type(self).apply):
+        replica.view.may_defer = False
+    replica.state(GradientReducer).apply(step, grads, variables, overwrites, sums_later)
 
 
 def _check_for_drift(replica: ReplicaContext, optimizer: keras.Optimizer) -> None:

@@ -14,7 +14,7 @@ from strategies.inputs.inspection import Pipeline
 from strategies.inputs.iterator import DistributedIterator
 from strategies.inputs.sharding import WholeBatches
 from strategies.keras_support import adoption, alone, metrics
-from strategies.keras_support.scope import communicator_of
+from strategies.keras_support.scope import communicator_of, is_keras
 from strategies.partitioning.step import Step
 from strategies.partitioning.view import Plan
 from strategies.runtime.patching import Wrapper
@@ -49,7 +49,8 @@ def _step(model: keras.Model, function: Any, plan: Plan = Plan.SPLIT) -> Step:
         return [v for v in variables if v.aggregation == tf.VariableAggregation.SUM]
 
     name = f"{type(model).__name__}.{getattr(function, '__name__', 'step')}"
-    return Step(model.distribute_strategy, function, name, summed, plan)
+    is_plain = is_keras(function) and is_keras(model.compute_metrics)
+    return Step(model.distribute_strategy, function, name, summed, plan, is_plain)
 
 
 def make_function(original: Wrapper, self: keras.Model, step_function: Any) -> Any:
@@ -123,7 +124,12 @@ class _PredictFunction:
 
         @functools.cache
         def traced(plan: Plan) -> Any:
-            return tf.function(predict_step, reduce_retracing=True, autograph=False)
+            return tf.function(
+                predict_step,
+                reduce_retracing=True,
+                autograph=False,
+                jit_compile=model.jit_compile or None,
+            )
 
         return step, predict_step if self._eagerly else lambda batch: traced(step.plan)(batch)
 

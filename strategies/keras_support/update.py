@@ -13,6 +13,7 @@ from strategies.keras_support.scope import communicator_of, is_keras
 from strategies.keras_support.variables import holding
 from strategies.optimization import fused, sharded
 from strategies.optimization.reducer import current_reducer
+from strategies.runtime import xla
 from strategies.runtime.logs import logger
 from strategies.runtime.patching import Wrapper
 from strategies.variables.sharded import ShardedVariable, sharding
@@ -25,11 +26,7 @@ def creating_slot(
     """Surrounds the creation of the rule's state for a variable, and shards it if that is asked."""
     strategy = optimizer._distribution_strategy
     communicator = communicator_of(strategy)
-    if (
-        communicator is None
-        or communicator.num_replicas == 1
-        or not getattr(strategy, "_shard_optimizer", False)
-    ):
+    if communicator is None or communicator.num_replicas == 1 or not strategy._shard_optimizer:
         return contextlib.nullcontext()
     if not update_rule.is_elementwise(optimizer):
         _warn_unsharded(type(optimizer).__name__)
@@ -84,7 +81,7 @@ def update_all(
     ]
     updates = reducer.finish_sum_of(updates, but=lambda u: _is_sharded(u) and _is_dense(u))
     whole = [each for each in updates if not _is_sharded(each)]
-    with _tf.record.stop_recording():
+    with _tf.record.stop_recording(), xla.left_alone():
         fused.update(rule, [u for u in whole if _is_dense(u) and _can_fuse(u.variable)])
         sharded.update(reducer.replica, rule, list(filter(_is_sharded, updates)), reducer.is_summed)
     if rest := [u for u in whole if not (_is_dense(u) and _can_fuse(u.variable))]:

@@ -29,17 +29,18 @@ class GradientReducer(CallState):
         super().__init__(replica)
         self._waiting: Sequence[tf.Variable] | None = None
 
-    @contextlib.contextmanager
-    def updating(
+    def apply(
         self,
+        update: Callable[[list[Gradient]], None],
         grads: Sequence[Gradient],
         variables: Sequence[tf.Variable],
         overwrites: Sequence[bool],
         sums_later: bool,
-    ) -> Iterator[list[Gradient]]:
-        """Surrounds an update, and yields the gradients for it. Updates may be nested.
+    ) -> None:
+        """Calls `update` with the gradients of all replicas. It may call this again.
 
         Args:
+            update: The optimizer's own step.
             grads: This replica's gradients, or in the global view those of the whole batch.
             variables: The variable of each.
             overwrites: Whether each is instead its variable's next value, as for a float8 scale.
@@ -50,25 +51,50 @@ class GradientReducer(CallState):
         steps = [None if is_value else g for g, is_value in zip(grads, overwrites, strict=True)]
         values = [g if is_value else None for g, is_value in zip(grads, overwrites, strict=True)]
         is_summed = replica.mode.gradients_summed
+        if view is not None:
+            view.run_deferred()
+            (is_summed, steps), values = (
+                _leave_view(view, steps, sums_later),
+                view.all_whole(values),
+            )
+
+        def run(others: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+            """Makes the update, and returns the sums of `others`, which travel with it."""
+            sums, greatest = steps, values
+            totals: list[tf.Tensor] = []
+            with self._updating(gradients_summed=is_summed or not sums_later):
+                if not is_summed and sums_later:
+                    self._waiting = [
+                        v for g, v in zip(steps, variables, strict=True) if g is not None
+                    ]
+                elif not is_summed:
+                    sums, totals = self._sum_with(steps, variables, others)
+                if not is_summed and any(value is not None for value in values):
+                    greatest = replica.reduce("MAX", values, "float8 scales")
+                update([value if g is None else g for g, value in zip(sums, greatest, strict=True)])
+            return totals
+
+        exchanges = not is_summed and not sums_later and any(g is not None for g in steps)
+        # Compression would round what travels with the gradients.
+        can_carry = exchanges and replica.communicator.workers.compression is None
+        if view is not None and view.may_defer and view.is_tracing() and can_carry:
+            view.deferred = run
+        else:
+            run([])
+
+    @contextlib.contextmanager
+    def _updating(self, gradients_summed: bool) -> Iterator[None]:
+        replica = self.replica
         with contextlib.ExitStack() as stack:
-            if view is not None:
-                is_summed, steps = _leave_view(view, steps, sums_later)
-                values = view.all_whole(values)
-                stack.enter_context(view.internal())
+            if replica.view is not None:
+                stack.enter_context(replica.view.internal())
                 stack.enter_context(replica.seeing(None))
             if not replica.mode.updating:
                 stack.enter_context(self._before_later_exchanges())
-            if not is_summed and sums_later:
-                stack.callback(setattr, self, "_waiting", self._waiting)
-                self._waiting = [v for g, v in zip(steps, variables, strict=True) if g is not None]
-            elif not is_summed:
-                steps = self.sum(steps, variables)
-            if not is_summed and any(value is not None for value in values):
-                values = replica.reduce("MAX", values, "float8 scales")
-            mode = {"updating": True, "gradients_summed": is_summed or not sums_later}
-            stack.enter_context(replica.in_mode(**mode))
+            stack.callback(setattr, self, "_waiting", self._waiting)
+            stack.enter_context(replica.in_mode(updating=True, gradients_summed=gradients_summed))
             stack.enter_context(_tf.distribute_lib.UpdateContext(replica.index))
-            yield [value if g is None else g for g, value in zip(steps, values, strict=True)]
+            yield
 
     @property
     def is_summed(self) -> bool:
@@ -96,7 +122,15 @@ class GradientReducer(CallState):
 
     def sum(self, grads: Sequence[Gradient], variables: Sequence[tf.Variable]) -> list[Gradient]:
         """Sums in buckets, last layer first, so that one can leave while the rest is computed."""
-        replica, summed = self.replica, list(grads)
+        return self._sum_with(grads, variables, [])[0]
+
+    def _sum_with(
+        self,
+        grads: Sequence[Gradient],
+        variables: Sequence[tf.Variable],
+        others: Sequence[tf.Tensor],
+    ) -> tuple[list[Gradient], list[tf.Tensor]]:
+        replica, values = self.replica, [*grads, *others]
         sizes = {
             position: _bytes(grads[position], variables[position])
             for position in reversed(range(len(grads)))
@@ -104,13 +138,16 @@ class GradientReducer(CallState):
         }
         # Eagerly the backward pass is over, so buckets would only add waits.
         limit = math.inf if tf.executing_eagerly() else replica.communicator.bytes_per_pack
-        for bucket in bucketing.buckets(sizes, limit):
-            members = [grads[position] for position in bucket]
+        buckets = bucketing.buckets(sizes, limit)
+        for bucket in buckets:
+            if bucket is buckets[-1]:
+                bucket += range(len(grads), len(values))
+            members = [values[position] for position in bucket]
             asked = request.reduction("SUM", members, replica.count, "gradient all_reduce")
             asked.is_gradient = True
             for position, total in zip(bucket, replica.exchange(asked), strict=True):
-                summed[position] = total
-        return summed
+                values[position] = total
+        return values[: len(grads)], values[len(grads) :]
 
     @contextlib.contextmanager
     def _before_later_exchanges(self) -> Iterator[None]:

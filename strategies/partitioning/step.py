@@ -27,6 +27,7 @@ class Step:
         name: What messages call it.
         summed: Returns the summed variables that it is likely to use, to fetch them together.
         plan: The first to try. A trace that cannot keep to it is made again under another.
+        may_defer: Whether no Python in it depends on when the optimizer's update is traced.
     """
 
     def __init__(
@@ -36,9 +37,11 @@ class Step:
         name: str,
         summed: Callable[[], Sequence[Any]] = tuple,
         plan: Plan = Plan.SPLIT,
+        may_defer: bool = False,
     ) -> None:
         self._strategy, self._communicator = strategy, strategy.extended._communicator
         self._function, self._name, self._summed, self.plan = function, name, summed, plan
+        self._may_defer = may_defer
         self._seed: int | None = None
         self._caller = ""
         self._eager_calls = [0] * len(self._communicator.devices)
@@ -104,6 +107,7 @@ class Step:
         replica = current_replica()
         assert replica is not None
         view = GlobalView(replica, plan, self._seeds(replica.index, shapes))
+        view.may_defer = self._may_defer
         if view.graph is None and view.joins_others:
             news = f"{self._name} runs eagerly, and so on the whole batch on every replica"
             report.say_once(self._strategy, news, self._caller + _WHOLE)
@@ -129,6 +133,7 @@ class Step:
         results = tf.nest.map_structure(_read, results)
         view.sum_together(tf.nest.flatten(results))
         results = view.all_whole(results)
+        view.run_deferred()
         with view.internal():
             view.summed.end_step()
             if not view.lazy and view.joins_others:

@@ -52,7 +52,8 @@ class SummedVariables:
     def read(self, part: tf.Variable, value: tf.Tensor) -> Partial:
         """Returns the placement of `value`, which has just been read from `part`."""
         if id(part.handle) not in self._latest:
-            self._latest[id(part.handle)] = Partial(tf.identity(value))
+            with self._view.at_top_level():  # TensorFlow reads a variable outside any device scope.
+                self._latest[id(part.handle)] = Partial(tf.identity(value))
         return self._latest[id(part.handle)]
 
     def wrote(self, part: tf.Variable) -> None:

@@ -84,6 +84,8 @@ class _Tracer:
         if not view.lazy:
             is_alike = view.scope is Scope.GLOBAL
             return self._effects.once(op_type, inputs, create) if is_alike else create(inputs)
+        if view.deferred is not None and self._may_see_weights(op_type, inputs):
+            view.run_deferred()
         placed = any(map(view.placement, inputs))
         if view.scope is not Scope.GLOBAL:
             return create([self._leaked(t, op_type) for t in inputs] if placed else inputs)
@@ -92,6 +94,10 @@ class _Tracer:
         view.check_reverse_mode(inputs)
         with view.internal():
             return self._in_global_scope(op_type, list(inputs), placed, create)
+
+    def _may_see_weights(self, op_type: str, inputs: Sequence[tf.Tensor]) -> bool:
+        handles = (tensor for tensor in inputs if tensor.dtype == tf.resource)
+        return op_type in _UNREPEATABLE or any(self._view.summed.find(h) is None for h in handles)
 
     def _leaked(self, tensor: tf.Tensor, op_type: str) -> tf.Tensor:
         """Local code, or the gradient of a branch, may hold a stand-in in its closure."""

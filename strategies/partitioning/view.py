@@ -7,7 +7,7 @@ parts where a rule allows it, and asks for the whole tensor where none does.
 
 import contextlib
 import enum
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -62,6 +62,9 @@ class GlobalView:
         reduction: What a scalar of local code is over its rows: a "mean" or a "sum".
         piece: The layer or function that is running, for the report.
         splits: Whether layers may be divided here. `whole_batch` turns it off.
+        may_defer: Whether an optimizer's update may be traced later than it is asked for, so that
+            the metrics' sums can travel with the gradients.
+        deferred: Traces that update, and returns the sums of the tensors that it is given.
         seed: What all replicas agree on for `tf.random`. It starts negative if the user set none.
     """
 
@@ -80,6 +83,8 @@ class GlobalView:
         self.draws: dict[Any, int] = {}
         self.local_variables: set[int] | None = None
         self.calls_functions, self.gradient_scale = False, 1
+        self.may_defer = False
+        self.deferred: Callable[[Sequence[tf.Tensor]], list[tf.Tensor]] | None = None
         # These hold their tensors, so that no id is used twice.
         self._placements: dict[int, tuple[Any, Placement]] = {}
         self._origins: dict[int, tuple[Any, Origin, Partition | None]] = {}
@@ -120,6 +125,19 @@ class GlobalView:
         """The tangents of a `ForwardAccumulator` would not follow the replicas' parts."""
         if self.lazy and _tf.pywrap_tfe.TFE_Py_PackJVPs(list(tensors))[0]:
             self.retrace(Plan.WHOLE, "forward-mode differentiation")
+
+    def run_deferred(self, parts: Sequence[tf.Tensor] = ()) -> list[tf.Tensor]:
+        """Traces the deferred update, if there is one. Only then it returns the sums of `parts`."""
+        update, self.deferred = self.deferred, None
+        if update is None:
+            return []
+        with (
+            self.at_top_level(),
+            self.setting(region=None),
+            tf.control_dependencies(None),
+            _tf.record.stop_recording(),
+        ):
+            return update(parts)
 
     # Placements
 
@@ -254,7 +272,10 @@ class GlobalView:
         if placement.whole is None:
             # A share that nothing has used yet is likely to be needed next.
             wanted, self._unused = list({**self._unused, placement: None}), {}
-            totals = self.replica.reduce("SUM", [p.local for p in wanted], "sums over the batch")
+            parts = [each.local for each in wanted]
+            totals = self.run_deferred(parts) or self.replica.reduce(
+                "SUM", parts, "sums over the batch"
+            )
             for each, known in zip(wanted, totals, strict=True):
                 each.whole = known
         return moves.total(self.replica, placement.local, placement.whole)

@@ -184,6 +184,8 @@ class ReplicaContext(tf.distribute.ReplicaContext):
 
     def exchange(self, request: Request, options: Any = None) -> list[Any]:
         communicator = self.communicator
+        if self.view is not None:
+            self.view.run_deferred()
         internal = contextlib.nullcontext() if self.view is None else self.view.internal()
         with _tf.record.stop_recording(), internal:
             if not tf.executing_eagerly():
@@ -211,6 +213,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
                 "step, or use the replica context's all_reduce or all_gather, which work anywhere."
             )
         if self.view is not None:
+            self.view.run_deferred()
             args, kwargs = self.view.all_whole((args, kwargs), "merge_call")
 
         def resolve(payloads: list[Any]) -> Sequence[Any]:

@@ -13,7 +13,7 @@ from strategies.replicas.context import ReplicaContext
 from strategies.replicas.control_deps import Segment
 from strategies.replicas.scheduler import Scheduler, SyncPoint
 from strategies.replicas.thread_state import ThreadState
-from strategies.runtime import graphs, patching
+from strategies.runtime import graphs, patching, xla
 from tfdist_values import _tf, select_replica
 
 
@@ -106,6 +106,7 @@ class Run:
     def _note_switch(self, replica: int) -> None:
         if self._segment is not None:
             self._segment.switch_to(replica)
+            xla.note_replica(self._graph, replica)
 
     def _interrupt(self) -> None:
         cause = tf.errors.CancelledError(None, None, "Another replica has failed.")
@@ -113,6 +114,7 @@ class Run:
 
     def _close_segment(self) -> None:
         assert self._segment is not None
+        xla.note_replica(self._graph, None)
         if graphs.has_guard(self.communicator.local):
             self._segment.close()
 

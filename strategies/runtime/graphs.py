@@ -36,7 +36,7 @@ def _mark(attribute: str, members: Iterable[Any]) -> None:
 
 
 def require(guards: Collection[Guard] = ()) -> None:
-    """Marks the functions being traced: they run under `guards`, and never under XLA.
+    """Marks the functions being traced: they run under `guards`, and under XLA only in parts.
 
     The rest of each is traced as an ordinary function, whose control flow may span devices.
     """

@@ -59,7 +59,7 @@ def _call_guarded(original: Wrapper, function: Any, *args: Any, **kwargs: Any) -
             graphs.on_each_call(callback)
     if guards is None:
         return original(function, *args, **kwargs)
-    function = xla.uncompiled(function)
+    function = xla.in_parts(function)
     if not eager:
         graphs.require(guards)
         return original(function, *args, **kwargs)

@@ -1,34 +1,160 @@
-"""What XLA may compile. It has no collectives on CPUs, and no Python callbacks."""
+"""Honours `jit_compile=True` in a function that exchanges values, which XLA cannot compile whole.
 
+Each replica's operations between two exchanges move into a compiled function of their own. Reads
+and writes of variables, loops and branches stay outside. TensorFlow's auto-clustering would do
+the like, but fails on any CPU device other than the first of a lone worker.
+"""
+
+import collections
+import contextlib
 import functools
+import graphlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from strategies.runtime.logs import logger
+import tensorflow as tf
 
-_UNCOMPILED = "_tfdist_uncompiled"
+from tfdist_values import _tf
+
+_TWIN = "_tfdist_in_parts"
+_SPANS = "_tfdist_spans"
+_SKIPPED = "_tfdist_skipped"
+_LEAST_OPERATIONS = 8  # Fewer run faster than a call of XLA.
+_OPAQUE = (tf.resource, tf.string, tf.variant)
 
 
-def uncompiled(function: Any) -> Any:
-    """Returns a concrete function, or its twin without `jit_compile`."""
-    compile_flag = function._attrs.get("_XlaMustCompile")
-    if compile_flag is None or not compile_flag.b:
+def note_replica(graph: tf.Graph, replica: int | None) -> None:
+    """Says which local replica, if any, adds the graph's next operations."""
+    setattr(graph, _SPANS, [*getattr(graph, _SPANS, ()), (graph.num_operations(), replica)])
+
+
+@contextlib.contextmanager
+def left_alone() -> Iterator[None]:
+    """Keeps the operations that are traced meanwhile out of all parts."""
+    graph = tf.compat.v1.get_default_graph()
+    start = graph.num_operations()
+    yield
+    if graph.building_function:
+        setattr(graph, _SKIPPED, [*getattr(graph, _SKIPPED, ()), (start, graph.num_operations())])
+
+
+def in_parts(function: Any) -> Any:
+    """Returns a concrete function or, if it has `jit_compile`, a twin that compiles in parts."""
+    flag = function._attrs.get("_XlaMustCompile")
+    if flag is None or not flag.b:
         return function
-    if not hasattr(function, _UNCOMPILED):
-        _warn_uncompiled(function.graph.name)
-        attributes = {
-            name: value
-            for name, value in function._attrs.items()
-            if name not in ("_XlaMustCompile", "_noinline")
-        }
-        twin = type(function).from_func_graph(function.graph, function.function_type, attributes)
-        setattr(function, _UNCOMPILED, twin)
-    return getattr(function, _UNCOMPILED)
+    if not hasattr(function, _TWIN):
+        graph = function.graph
+        for members in _by_replica(graph):
+            for part in _parts(graph, members):
+                _compile(graph, part)
+        dropped = ("_XlaMustCompile", "_noinline")
+        attributes = {name: v for name, v in function._attrs.items() if name not in dropped}
+        twin = type(function).from_func_graph(graph, function.function_type, attributes)
+        setattr(function, _TWIN, twin)
+    return getattr(function, _TWIN)
+
+
+def _by_replica(graph: Any) -> Iterator[set[tf.Operation]]:
+    """Yields what XLA can compile of each replica's operations on its own device.
+
+    The graph does not show that replicas wait for each other, so a part that held operations of
+    two, or of one and of the code around them, could wait for itself.
+    """
+    operations = graph.get_operations()
+    kept = {tensor.op for tensor in graph.outputs}
+    kept.update(op for start, end in getattr(graph, _SKIPPED, ()) for op in operations[start:end])
+    spans = getattr(graph, _SPANS, [(0, 0)])
+    ends = [start for start, _ in spans[1:]] + [len(operations)]
+    for (start, replica), end in zip(spans, ends, strict=True):
+        own = [op for op in operations[start:end] if op not in kept and _is_compilable(op)]
+        if replica is not None and own:
+            ((device, _),) = collections.Counter(op.device for op in own).most_common(1)
+            yield {op for op in own if op.device == device}
+
+
+def _is_compilable(op: tf.Operation) -> bool:
+    is_opaque = any(tensor.dtype in _OPAQUE for tensor in (*op.inputs, *op.outputs))
+    return bool(op.inputs) and not is_opaque and not op._is_stateful and _has_kernel(op.type)
 
 
 @functools.cache
-def _warn_uncompiled(name: str) -> None:
-    logger.warning(
-        "%s has jit_compile=True, but XLA cannot compile the exchange between replicas in it, so "
-        "it runs uncompiled. To use XLA, compile a function that only computes the gradients.",
-        name,
-    )
+def _has_kernel(op_type: str) -> bool:
+    _register_kernels()
+    if op_type in ("PartitionedCall", "StatelessCase", "StatelessIf", "StatelessWhile"):
+        return False
+    kernels = _tf.kernels.get_registered_kernels_for_op(op_type).kernel
+    return any(kernel.device_type == "XLA_CPU_JIT" for kernel in kernels)
+
+
+@functools.cache
+def _register_kernels() -> None:
+    """XLA lists its kernels when it first runs."""
+    with tf.init_scope():
+        tf.function(tf.negative, jit_compile=True, autograph=False)(tf.constant(0.0))
+
+
+def _needs(op: tf.Operation) -> list[tf.Operation]:
+    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+
+
+def _running(graph: Any) -> list[tf.Operation]:
+    """The operations that the function's results need, each after its inputs."""
+    needs: dict[tf.Operation, list[tf.Operation]] = {}
+    stack = [*(tensor.op for tensor in graph.outputs), *graph.control_outputs]
+    while stack:
+        if (op := stack.pop()) not in needs:
+            needs[op] = _needs(op)
+            stack += needs[op]
+    return list(graphlib.TopologicalSorter(needs).static_order())
+
+
+def _parts(graph: Any, members: set[tf.Operation]) -> list[list[tf.Operation]]:
+    """Groups the members by how often a path to them has left the members and come back."""
+    depth: dict[tf.Operation, int] = {}
+    parts = collections.defaultdict(list)
+    for op in _running(graph):
+        leaves = op not in members
+        depth[op] = max((depth[n] + (leaves and n in members) for n in _needs(op)), default=0)
+        if not leaves:
+            parts[depth[op]].append(op)
+    return [part for part in parts.values() if len(part) >= _LEAST_OPERATIONS]
+
+
+def _compile(graph: Any, part: Sequence[tf.Operation]) -> None:
+    """Makes the users of a part's results take them from a compiled copy."""
+    inside = set(part)
+    users = [op for op in _running(graph) if op not in inside]
+    given = {id(t): t for op in part for t in op.inputs if t.op not in inside}
+    constants = list(dict.fromkeys(t.op for t in given.values() if t.op.type == "Const"))
+    inputs = [tensor for tensor in given.values() if tensor.op.type != "Const"]
+    outputs = {id(t): t for op in users for t in op.inputs if t.op in inside}
+
+    def compiled_part(*arguments: tf.Tensor) -> list[tf.Tensor]:
+        copies = dict(zip(map(id, inputs), arguments, strict=True))
+        for op in (*constants, *part):
+            attrs = {name: value for name, value in op.node_def.attr.items() if name[0] != "_"}
+            copy = tf.compat.v1.get_default_graph()._create_op_internal(
+                op.type, [copies[id(tensor)] for tensor in op.inputs], attrs=attrs
+            )
+            copies.update(zip(map(id, op.outputs), copy.outputs, strict=True))
+        return [copies[key] for key in outputs]
+
+    if not outputs:
+        return
+    before = [c for op in (*constants, *part) for c in op.control_inputs if c not in inside]
+    function = tf.function(compiled_part, jit_compile=True, autograph=False)
+    with graph.as_default(), _tf.record.stop_recording():
+        concrete = function.get_concrete_function(
+            *(tf.TensorSpec(t.shape, t.dtype) for t in inputs)
+        )
+        with graph.device(None), graph.device(part[0].device), graph.control_dependencies(before):
+            results = dict(zip(outputs, concrete(*inputs), strict=True))
+    call = next(iter(results.values())).op
+    for op in users:
+        for position, tensor in enumerate(list(op.inputs)):
+            if id(tensor) in results:
+                op._update_input(position, results[id(tensor)])
+        if inside.intersection(controls := op.control_inputs):
+            op._remove_all_control_inputs()
+            op._add_control_inputs({call if c in inside else c for c in controls})

@@ -31,6 +31,9 @@ class Transport(Peers, Protocol):
     def sum(self, array: np.ndarray) -> np.ndarray:
         """Sums 16, 32 or 64-bit floats or 32 or 64-bit integers."""
 
+    def reduce_scatter(self, array: np.ndarray) -> np.ndarray:
+        """Cuts the sum into an equal part for each worker, and returns this one's."""
+
     def gather(self, data: np.ndarray) -> np.ndarray:
         """Returns a row for each worker, given the same number of bytes from each."""
 

@@ -58,7 +58,7 @@ class GrpcTransport:
     def route(self) -> str:
         if not vars(self).get("_direct"):
             return "TensorFlow's collectives"
-        # Shared memory is set up at the first large sum.
+        # Shared memory is set up at the first large exchange.
         memory = " and shared memory" if vars(self).get("_shared", self._on_one_host) else ""
         return f"this library's own TCP connections{memory}, not TensorFlow's collectives"
 
@@ -84,7 +84,7 @@ class GrpcTransport:
         )
 
     @functools.cached_property
-    def _shared(self) -> shared_memory.SharedSums | None:
+    def _shared(self) -> shared_memory.SharedMemory | None:
         if self._direct is None or who_failed(self.gather, self._on_one_host):
             return None
         return shared_memory.connect(self.index, self.gather)
@@ -93,9 +93,12 @@ class GrpcTransport:
         if self._error is not None:
             raise self._error
 
+    def _barrier(self) -> None:
+        self.gather(np.empty(0, np.uint8))
+
     def sum(self, array: np.ndarray) -> np.ndarray:
         if array.nbytes >= _SHARED_FROM_BYTES and self._shared:
-            return self._shared.sum(array, lambda: self.gather(np.empty(0, np.uint8)))
+            return self._shared.sum(array, self._barrier)
         if array.nbytes * self.size <= _GATHER_UP_TO_BYTES:  # It takes half the rounds.
             rows = self.gather(array.view(np.uint8)).view(array.dtype)
             with np.errstate(all="ignore"):
@@ -123,7 +126,16 @@ class GrpcTransport:
             )
         return total._numpy()
 
+    def reduce_scatter(self, array: np.ndarray) -> np.ndarray:
+        if array.nbytes >= _SHARED_FROM_BYTES and self._shared:
+            return self._shared.reduce_scatter(array, self._barrier)
+        if self._direct:
+            return self._direct.reduce_scatter(array, self._tag)
+        return self.sum(array).reshape(self.size, -1)[self.index].copy()  # CPUs have no other.
+
     def gather(self, data: np.ndarray) -> np.ndarray:
+        if data.size >= _SHARED_FROM_BYTES and self._shared:
+            return self._shared.gather(data, self._barrier)
         return self._direct.gather(data, self._tag) if self._direct else self._gather(data)
 
     def _gather(self, data: np.ndarray) -> np.ndarray:

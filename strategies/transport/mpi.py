@@ -53,6 +53,9 @@ class MpiTransport:
         self._wait(self._comm.Iallreduce(array, result))
         return result
 
+    def reduce_scatter(self, array: np.ndarray) -> np.ndarray:
+        return ring.reduce_scatter_on_ring(array, self.index, self.size, self._pass_on)
+
     def _pass_on(self, outgoing: np.ndarray, incoming: np.ndarray) -> None:
         self._wait(
             self._comm.Irecv(incoming, (self.index - 1) % self.size),

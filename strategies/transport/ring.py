@@ -1,4 +1,4 @@
-"""Sums an array by passing parts of it round a ring of workers."""
+"""Collectives that pass parts of an array round a ring of workers."""
 
 import itertools
 from collections.abc import Callable
@@ -35,3 +35,27 @@ def _go_round(
     for segment in segments[:-1]:
         pass_on(outgoing.view(np.uint8), result[segment].view(np.uint8))
         outgoing = result[segment]
+
+
+def reduce_scatter_on_ring(array: np.ndarray, index: int, size: int, pass_on: PassOn) -> np.ndarray:
+    """Each part starts one worker after its owner, and so ends there."""
+    parts = array.reshape(size, -1)
+    result = buffers.take(parts.shape[1], array.dtype)
+    step = _SEGMENT_BYTES // array.itemsize
+    spare = buffers.take(min(step, result.size) if size > 2 else 0, array.dtype)
+    for start in range(0, result.size, step):
+        columns, own = parts[:, start : start + step], result[start : start + step]
+        outgoing = columns[index - 1]
+        for hop in range(2, size + 1):
+            incoming = spare[: own.size] if (size - hop) % 2 else own
+            pass_on(outgoing.view(np.uint8), incoming.view(np.uint8))
+            outgoing = buffers.add(incoming, columns[index - hop], out=incoming)
+    return result
+
+
+def gather_on_ring(data: np.ndarray, index: int, size: int, pass_on: PassOn) -> np.ndarray:
+    rows = buffers.take(size * data.size, np.uint8).reshape(size, data.size)
+    rows[index] = data
+    for hop in range(size - 1):
+        pass_on(rows[index - hop], rows[index - hop - 1])
+    return rows

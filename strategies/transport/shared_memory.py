@@ -1,4 +1,4 @@
-"""Sums through memory that the workers of one host share, and open in /proc.
+"""Collectives through memory that the workers of one host share, and open in /proc.
 
 It has no name in any file system, so nothing is left behind when the processes end.
 """
@@ -17,8 +17,8 @@ from strategies.transport.base import Gather, gather_numbers, who_failed
 _BLOCK_BYTES = 4 << 20
 
 
-class SharedSums:
-    """Sums arrays in blocks of memory: one for each worker, with a cell for every worker.
+class SharedMemory:
+    """Exchanges arrays in blocks of memory: one for each worker, with a cell for every worker.
 
     A worker writes only its own block. It leaves in each other worker's cell the part that that
     one is to add up, and in its own cell the sum of its own part. A barrier after each of the two
@@ -51,8 +51,35 @@ class SharedSums:
                 result[ends[worker] : ends[worker + 1]] = blocks[worker][worker, : part.size]
         return result
 
+    def reduce_scatter(self, array: np.ndarray, barrier: Callable[[], object]) -> np.ndarray:
+        blocks, me = [block.view(array.dtype) for block in self._blocks], self._index
+        parts, step = array.reshape(len(blocks), -1), blocks[me].shape[1]
+        result = buffers.take(parts.shape[1], array.dtype)
+        others = [worker for worker in range(len(blocks)) if worker != me]
+        for start in range(0, result.size, step):
+            own, total = result[start : start + step], parts[me, start : start + step]
+            for worker in others:
+                blocks[me][worker, : own.size] = parts[worker, start : start + step]
+            barrier()
+            for worker in others:
+                total = buffers.add(total, blocks[worker][me, : own.size], out=own)
+            barrier()
+        return result
 
-def connect(index: int, gather: Gather) -> SharedSums | None:
+    def gather(self, data: np.ndarray, barrier: Callable[[], object]) -> np.ndarray:
+        cells = [block[worker] for worker, block in enumerate(self._blocks)]
+        rows = buffers.take(len(cells) * data.size, np.uint8).reshape(len(cells), -1)
+        for start in range(0, data.size, cells[0].size):
+            part = data[start : start + cells[0].size]
+            barrier()  # The others may still be reading the last part, or the last sum.
+            cells[self._index][: part.size] = part
+            barrier()
+            for row, cell in zip(rows, cells, strict=True):
+                row[start : start + part.size] = cell[: part.size]
+        return rows
+
+
+def connect(index: int, gather: Gather) -> SharedMemory | None:
     """Called by every worker. Returns None to all unless each can open all the others' blocks."""
     token, memory, blocks = secrets.randbits(62), -1, []
     with contextlib.ExitStack() as stack:
@@ -64,7 +91,9 @@ def connect(index: int, gather: Gather) -> SharedSums | None:
         with contextlib.suppress(OSError, ValueError):  # As between containers, or users.
             for worker, (pid, their_memory, their_token) in enumerate(offers):
                 blocks.append(_map(f"/proc/{pid}/fd/{their_memory}", their_token, worker == index))
-        return None if who_failed(gather, len(blocks) == len(offers)) else SharedSums(blocks, index)
+        return (
+            None if who_failed(gather, len(blocks) == len(offers)) else SharedMemory(blocks, index)
+        )
 
 
 def _map(path: str, token: int, writable: bool) -> np.ndarray:

@@ -14,6 +14,7 @@ from strategies.transport import buffers, ring
 
 _HEADER = struct.Struct("<2q")  # The exchange's tag, and the bytes that follow.
 _LOOK_UP_MS = 50
+_RING_FROM_BYTES = 256 << 10
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
@@ -43,8 +44,15 @@ class Sockets:
             array, self._index, self._size, functools.partial(self._pass_on, 1, tag)
         )
 
+    def reduce_scatter(self, array: np.ndarray, tag: int) -> np.ndarray:
+        pass_on = functools.partial(self._pass_on, 1, tag)
+        return ring.reduce_scatter_on_ring(array, self._index, self._size, pass_on)
+
     def gather(self, data: np.ndarray, tag: int) -> np.ndarray:
         """Each round doubles the rows that a worker has. Row n is from the worker n behind."""
+        if data.size >= _RING_FROM_BYTES:  # It has more rounds, but need not sort the rows.
+            pass_on = functools.partial(self._pass_on, 1, tag)
+            return ring.gather_on_ring(data, self._index, self._size, pass_on)
         rows = buffers.take(self._size * data.size, np.uint8).reshape(self._size, data.size)
         rows[0] = data
         for distance in self._outgoing:

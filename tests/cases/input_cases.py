@@ -8,6 +8,8 @@ import pytest
 import tensorflow as tf
 from numpy.testing import assert_array_equal
 
+from cases import needs_workers
+
 Policy = tf.data.experimental.AutoShardPolicy
 
 
@@ -76,8 +78,7 @@ def case_shard_policies(strategy):
 
 
 def case_workers_with_different_data(strategy):
-    if strategy.num_workers == 1:
-        return
+    needs_workers(strategy)
     index = strategy.worker_index
     in_memory = tf.data.Dataset.from_tensor_slices(np.arange(8) + 100 * index)
     for dataset in (in_memory, in_memory.shuffle(8), tf.data.Dataset.range(8 + index)):

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import unittest
 from pathlib import Path
 
 import keras
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from cases import needs_workers
 from cases.input_cases import Policy, numbers, rows, steps, text_files, with_policy
 
 Dataset, Lines, AUTOTUNE = tf.data.Dataset, tf.data.TextLineDataset, tf.data.AUTOTUNE
@@ -170,8 +172,7 @@ def case_files_in_another_order_under_another_root(strategy):
 
 
 def case_different_data_is_reported(strategy):
-    if strategy.num_workers == 1:
-        return
+    needs_workers(strategy)
     start = 100 * strategy.worker_index
     lines = Lines([written(own(strategy, f"{i}.txt"), range(start, start + 6)) for i in range(3)])
     for dataset in (numbers(lines).shuffle(9).batch(4), numbers(lines.batch(4))):
@@ -258,7 +259,7 @@ def case_iterator_checkpoints(strategy):
 def case_iterator_checkpoints_from_sharing_by_file(strategy):
     """`tests/data/README.md` says how they were written."""
     if (strategy.num_workers, strategy.num_replicas_in_sync) != (2, 2):
-        return
+        raise unittest.SkipTest("The stored files are of two workers with a device each.")
     lines = numbers(Lines(text_files(strategy, [8, 8])))
     stored = Path(__file__).resolve().parents[1] / "data"
     for name, dataset, rest in (

@@ -4,6 +4,7 @@ import copy
 import mmap
 import os
 import traceback
+import unittest
 from pathlib import Path
 
 import keras
@@ -14,6 +15,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tfdist_values
+from cases import needs_workers
 
 OPS = {"SUM": np.sum, "MEAN": np.mean, "MIN": np.min, "MAX": np.max, "PRODUCT": np.prod}
 
@@ -362,8 +364,7 @@ def case_compressed_gradients(strategy):
 
 
 def case_exchanges_are_few(strategy):
-    if strategy.num_workers == 1:
-        return
+    needs_workers(strategy)
     monitor = strategy._workers.process_group.monitor
 
     def exchanges(work):
@@ -383,6 +384,7 @@ def case_exchanges_are_few(strategy):
         model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
         model.compile("adam", "mse", metrics=["mae", "mse", keras.metrics.AUC()])
     step = tf.function(lambda: strategy.run(lambda: optimizer.apply([tf.ones(1)], [weight])))
+    step()  # The first call also compares the workers' variables.
     assert exchanges(lambda: [step() for _ in range(6)]) == 2
 
     def fit(steps):
@@ -390,12 +392,13 @@ def case_exchanges_are_few(strategy):
         return exchanges(lambda: model.fit(rows, rows, batch_size=4, verbose=0))
 
     fit(2)
-    assert fit(3) - fit(2) == 4  # The batch, the loss's count, the gradients and the metrics.
+    assert fit(3) - fit(2) == 2  # The batch, and the gradients with the metrics.
 
 
 def case_an_update_ends_before_the_next_exchange(strategy):
-    if strategy.num_workers == 1 or "CPU" not in strategy.extended.worker_devices[0]:
-        return
+    needs_workers(strategy)
+    if "CPU" not in strategy.extended.worker_devices[0]:
+        raise unittest.SkipTest("A GPU works on while the host waits.")
     with strategy.scope():
         weights = [tf.Variable([1.0]) for _ in range(3)]
         optimizer = keras.optimizers.Adam()
@@ -412,12 +415,13 @@ def case_an_update_ends_before_the_next_exchange(strategy):
         if (op := pending.pop()) not in earlier:
             earlier.add(op)
             pending += [*op.control_inputs, *(tensor.op for tensor in op.inputs)]
-    assert sum(op.type == "AssignSubVariableOp" for op in earlier) >= len(weights)
+    written = {op.inputs[0].name for op in earlier if op.type == "AssignVariableOp"}
+    placeholders = {id(handle): inner.name for handle, inner in graph.captures}
+    assert {placeholders[id(weight.values[0].handle)] for weight in weights} <= written
 
 
 def case_collectives_are_named_in_the_profiler(strategy):
-    if strategy.num_workers == 1:
-        return
+    needs_workers(strategy)
     folder = Path(os.environ["CASE_DIR"], str(strategy.worker_index))
     step = tf.function(lambda: strategy.run(lambda: context().all_reduce("MAX", tf.ones(1))))
     step()

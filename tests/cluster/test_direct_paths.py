@@ -83,6 +83,25 @@ class ExchangeTest(parameterized.TestCase):
             for total, parts in zip(totals, rounds, strict=True):
                 np.testing.assert_array_equal(total, parts.sum(0, parts.dtype), strict=True)
 
+    @parameterized.product(count=(2, 3, 4), shared=(False, True))
+    def test_a_scatter_and_a_gather_make_a_sum(self, count, shared):
+        rng = np.random.default_rng(count)
+        sizes = [1, *rng.integers(1, 1_500_000, 2)]
+        rounds = [rng.integers(-9, 9, (count, count * size)).astype("float32") for size in sizes]
+
+        def work(index, sockets):
+            way, last = sockets, 7
+            if shared:
+                gather = functools.partial(sockets.gather, tag=7)
+                way = shared_memory.connect(index, gather)
+                last = functools.partial(gather, np.empty(0, np.uint8))
+            owns = (way.reduce_scatter(parts[index], last) for parts in rounds)
+            return [way.gather(own.view(np.uint8), last).view("float32").ravel() for own in owns]
+
+        for totals in on_workers(count, work):
+            for total, parts in zip(totals, rounds, strict=True):
+                np.testing.assert_array_equal(total, parts.sum(0), strict=True)
+
     @parameterized.parameters(2, 3, 4, 7, 9)
     def test_gathers_and_broadcasts_match_numpy(self, count):
         rng = np.random.default_rng(count)

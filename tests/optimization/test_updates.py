@@ -35,9 +35,7 @@ SETTINGS = [
 
 
 def sharding(count=REPLICAS):
-    strategy = jobs.mirrored(count)
-    strategy._shard_optimizer = True
-    return strategy
+    return jobs.mirrored(count, shard_optimizer=True)
 
 
 def train(strategy, name, eager=False, scheduled=False, scaled=False, constrained=False, **options):
