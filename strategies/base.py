@@ -17,7 +17,7 @@ from strategies.partitioning import patches as view_patches
 from strategies.partitioning.view import current_view
 from strategies.replicas.count import ReplicaCount
 from strategies.replicas.cross_replica import copy_to
-from strategies.runtime import allocator, patches
+from strategies.runtime import allocator, patches, signals
 from tfdist_values import _tf
 
 
@@ -36,6 +36,7 @@ class SynchronousStrategy(tf.distribute.Strategy):
         view_patches.install()
         keras_support.install()
         self._workers = workers
+        self._sigterm: signals.SigtermWatch | None = None
         self._sync_batch_norm = sync_batch_norm
         self._shard_optimizer = shard_optimizer
         local = device_names.resolve_devices(devices)
@@ -85,6 +86,30 @@ class SynchronousStrategy(tf.distribute.Strategy):
         """Returns once every worker has called it."""
         self._require_eager("barrier")
         self._workers.barrier()
+
+    def stop_requested(self) -> bool:
+        """Whether any worker has had a SIGTERM. It turns true on all after the same step.
+
+        Call it on every worker, once for each step. From the first call on, which must be on the
+        main thread, SIGTERM no longer ends the process, and your own handler still runs. A loop
+        over a distributed dataset needs no exchange for this, and learns of it a step later.
+
+        Example:
+            for batch in dataset:
+                train_step(batch)
+                if strategy.stop_requested():
+                    manager.save()
+                    sys.exit(143)
+        """
+        self._require_eager("stop_requested")
+        workers, flags = self._workers, self._workers.flags
+        self._sigterm = self._sigterm or signals.SigtermWatch(flags.note_signal)
+        if workers.size == 1 or not flags.is_fresh:
+            with workers.step():
+                rows = workers.gather_bytes("stop_requested", b"SIGTERM" * flags.signalled)
+            flags.any_signalled = any(rows)
+        flags.is_fresh = False
+        return flags.any_signalled
 
     def broadcast_object(self, obj: Any = None, root: int = 0) -> Any:
         """Returns worker `root`'s object on every worker. It travels as a pickle."""

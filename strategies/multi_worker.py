@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import tensorflow as tf
 
 from strategies.base import SynchronousStrategy
-from strategies.checkpoint import saver
+from strategies.checkpoint import preemption, saver
 from strategies.cluster.devices import is_gpu
 from strategies.cluster.discovery import discover
 from strategies.cluster.membership import Membership
@@ -64,6 +64,7 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
                 join.start_server(membership, seconds)  # NCCL's ranks connect through it.
         if workers.size > 1:
             saver.install(_workers_of)
+            preemption.install()
         resolver = cluster_resolver or _resolver(membership, workers)
         super().__init__(
             workers,

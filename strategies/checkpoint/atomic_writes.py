@@ -1,11 +1,13 @@
 """Writes a file that any number of workers may name: once, and whole or not at all."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import stat
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 from strategies.collectives.host import Workers
@@ -20,6 +22,16 @@ def is_local(path: str) -> bool:
 def is_writing() -> bool:
     """Whether this thread is already doing the work of a `write_once`."""
     return getattr(_state, "writing", False)
+
+
+@contextlib.contextmanager
+def writing() -> Iterator[None]:
+    """Makes the saves inside plain ones, which ask no other worker."""
+    _state.writing = True
+    try:
+        yield
+    finally:
+        _state.writing = False
 
 
 def write_once(workers: Workers, path: str, write: Callable[[], object], witness: str = "") -> None:
@@ -39,11 +51,9 @@ def write_once(workers: Workers, path: str, write: Callable[[], object], witness
 
     def work() -> list[int] | None:
         nonlocal wrote
-        wrote, _state.writing = True, True
-        try:
+        wrote = True
+        with writing():
             write()
-        finally:
-            _state.writing = False
         return stamp()
 
     if workers.process_group is None:
@@ -96,3 +106,22 @@ def _moves(source: str, target: str, renames: dict[str, str]) -> Iterator[tuple[
             yield from _moves(draft, path, {})
         else:
             yield draft, path
+
+
+@contextlib.contextmanager
+def locked(folder: str, seconds: float) -> Iterator[None]:
+    """Keeps other processes out of a folder's `locked`, if its file system has locks.
+
+    A holder's death ends its lock. One that is frozen is waited for only `seconds`.
+    """
+    deadline = time.monotonic() + seconds
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            file = stack.enter_context(open(os.path.join(folder, ".tfdist-lock"), "ab"))
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A fork may share the file.
+                    break
+                time.sleep(0.01)
+        yield

@@ -13,17 +13,27 @@ class Flags:
         digest: Up to 32 bits, of something that must be alike on all before a step.
         on_unlike_digests: Called on every worker if it is not.
         stopped: Whether any worker asked to stop, in the last exchange.
+        signalled: Whether this worker has had a SIGTERM.
+        any_signalled: Whether any had, as far as the exchanges have told. It is alike on all.
+        is_fresh: Whether there has been an exchange since this was last cleared.
     """
 
     stop: bool = False
     digest: int = 0
     on_unlike_digests: Callable[[], None] | None = None
     stopped: bool = False
+    signalled: bool = False
+    any_signalled: bool = False
+    is_fresh: bool = False
+
+    def note_signal(self) -> None:
+        self.signalled = True
 
     def encode(self) -> int:
-        return self.digest << 1 | self.stop
+        return self.digest << 2 | self.signalled << 1 | self.stop
 
     def receive(self, by_worker: Sequence[int]) -> None:
         self.stopped = any(flags & 1 for flags in by_worker)
-        if len({flags >> 1 for flags in by_worker}) > 1 and self.on_unlike_digests is not None:
+        self.any_signalled, self.is_fresh = any(flags & 2 for flags in by_worker), True
+        if len({flags >> 2 for flags in by_worker}) > 1 and self.on_unlike_digests is not None:
             self.on_unlike_digests()

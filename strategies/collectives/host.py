@@ -15,6 +15,7 @@ from strategies.collectives.compression import Compression
 from strategies.collectives.flags import Flags
 from strategies.collectives.host_sequence import sequence_of
 from strategies.collectives.rules import Rule
+from strategies.health.rollback import Rollback
 from strategies.runtime import graphs
 from strategies.transport.base import Transport
 from strategies.transport.buffers import as_tensor
@@ -39,7 +40,7 @@ class Workers:
             if process_group
             else (0, 1)
         )
-        self.flags = Flags()
+        self.flags, self.rollback = Flags(), Rollback()
 
     @property
     def host(self) -> str:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -31,3 +32,21 @@ def note_failure(index: int, culprit: int | None, cause: str) -> None:
         draft = folder / f"draft-{index}"
         draft.write_text(json.dumps({"time": time.time(), "worker": culprit, "cause": cause}))
         draft.replace(path)
+
+
+@contextlib.contextmanager
+def backing_up(index: int) -> Iterator[None]:
+    """Asks the launcher for time after a failure, in which this worker writes a backup."""
+    folder = launcher_folder()
+    with contextlib.ExitStack() as stack:
+        if folder is not None:
+            with contextlib.suppress(OSError):
+                (note := folder / f"backs-up-{index}").touch()
+                stack.callback(note.unlink, missing_ok=True)
+        yield
+
+
+def has_died(index: int) -> bool:
+    """Whether the launcher has seen that worker end with a failure."""
+    folder = launcher_folder()
+    return folder is not None and os.path.exists(folder / f"died-{index}")

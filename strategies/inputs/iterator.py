@@ -19,6 +19,7 @@ class DistributedIterator(
     """Taking an element is a collective: every worker takes each one."""
 
     _steps_left = -1  # Negative if that is not known.
+    _last: Any = None  # Each local replica's leaves of the last step that was read eagerly.
     _python_is_ending = staticmethod(sys.is_finalizing)  # By then, a module's names may be None.
 
     def __init__(
@@ -112,7 +113,9 @@ class DistributedIterator(
     def _read(self) -> tuple[tf.Tensor, Any]:
         has_value, shares = self._feed.read(self._iterators, self._serial)
         if tf.executing_eagerly():
-            self._steps_left = self._steps_left - 1 if has_value else 0
+            self._steps_left, self._last = (
+                (self._steps_left - 1, shares) if has_value else (0, None)
+            )
         return has_value, shares
 
 

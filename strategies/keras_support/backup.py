@@ -1,136 +1,214 @@
-"""Makes `BackupAndRestore` atomic, and has all workers resume from one backup."""
+"""The files of `BackupAndRestore`: written atomically, and read alike by all workers.
+
+They are Keras's two. What Keras does not save is one more entry in the file of weights, which
+Keras ignores.
+"""
 
 import contextlib
 import json
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
+import h5py
 import keras
 import numpy as np
 import tensorflow as tf
 
-from strategies.checkpoint import atomic_writes
+from strategies.checkpoint import atomic_writes, nests
 from strategies.collectives.host import Workers
-from strategies.keras_support import agreement
+from strategies.keras_support import backup_state
 from strategies.keras_support.optimizers import build_in_scope
 from strategies.keras_support.saving import whole_variables
 from strategies.keras_support.scope import workers_of
 from strategies.runtime.patching import Wrapper
 
+Callback: TypeAlias = keras.callbacks.BackupAndRestore
+
 _NEXT_WEIGHTS, _NEXT_METADATA = "next.weights.h5", "next_metadata.json"
+_STATE = "tfdist_state"
 
 
-class EndTogether(keras.callbacks.Callback):
-    """A worker that finds the last backup already deleted would write it again."""
+class Backup(NamedTuple):
+    """A backup that has been found.
 
-    def __init__(self, workers: Workers) -> None:
-        super().__init__()
-        self._workers = workers
+    Attributes:
+        weights: The path of its weights on this host.
+        metadata: Keras's `epoch` and `batch`, and if this library wrote it, `seed_states`.
+        state: What resumes at the step. It is empty unless a `fit` under a strategy wrote it.
+    """
 
-    def on_train_end(self, logs: Any = None) -> None:
-        self._workers.barrier("the end of training")
-
-
-class ResumeTogether(keras.callbacks.Callback):
-    """Workers that do not share a folder may have found different backups, or none."""
-
-    def __init__(self, workers: Workers, model: keras.Model, backups: list[Any]) -> None:
-        super().__init__()
-        self._workers, self._backups = workers, backups
-        self.set_model(model)
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        workers, model = self._workers, self.model
-        rows = workers.gather_bytes("BackupAndRestore", json.dumps(self._progress()).encode())
-        if len(set(rows)) == 1:
-            return
-        progress = [json.loads(row) for row in rows]
-        newest = progress.index(max(progress))
-        # Its file, since only that still holds the whole of a gradient accumulator.
-        content = b""
-        if workers.index == newest:
-            with tf.io.gfile.GFile(self._backups[0]._weights_path, "rb") as file:
-                content = file.read()
-        (data,) = workers.broadcast_arrays("backup", [np.frombuffer(content, np.uint8)], newest)
-        with tempfile.TemporaryDirectory(prefix="tfdist-") as scratch:
-            data.tofile(path := os.path.join(scratch, _NEXT_WEIGHTS))
-            model.load_weights(path)
-        agreement.synchronize(workers, model, training=True, root=newest)  # The random streams.
-        model._initial_epoch = progress[newest][0] or None
-
-    def _progress(self) -> list[int]:
-        """The epoch, step and batch of this worker's backup, or nothing if it has none."""
-        path = self._backups[0]._training_metadata_path if self._backups else ""
-        if not path or not tf.io.gfile.exists(path):
-            return []
-        with tf.io.gfile.GFile(path) as file:
-            metadata = json.load(file)
-        optimizer = self.model.optimizer
-        steps = 0 if optimizer is None else int(optimizer._iterations.numpy())
-        return [metadata["epoch"], steps, metadata["batch"]]
+    weights: str
+    metadata: dict[str, Any]
+    state: dict[str, Any]
 
 
-def _back_up(original: Wrapper, self: keras.callbacks.BackupAndRestore) -> None:
+def write(callback: Callback, metadata: dict[str, Any], state: dict[str, Any]) -> None:
+    """Has one of the workers that name the folder write a backup."""
+    workers = workers_of(callback.model)
+    assert workers is not None
+    with whole_variables(callback.model):
+        atomic_writes.write_once(
+            workers,
+            callback._training_metadata_path,
+            lambda: _write_if_newer(callback, metadata, state, workers.timeout),
+        )
+
+
+def write_alone(callback: Callback, metadata: dict[str, Any], state: dict[str, Any]) -> None:
+    """Writes a backup without the other workers, unless one has written as much."""
+    workers = workers_of(callback.model)
+    assert workers is not None
+    with atomic_writes.writing():
+        _write_if_newer(callback, metadata, state, workers.timeout)
+
+
+def _write_if_newer(
+    callback: Callback, metadata: dict[str, Any], state: dict[str, Any], seconds: float
+) -> None:
     """Keras overwrites the weights and then the epoch, so a kill can leave either broken or old.
 
     Here both are written under other names. The second file's arrival commits the backup.
     """
-    workers = workers_of(self.model)
-    assert workers is not None
-
-    def write() -> None:
-        if not atomic_writes.is_local(os.fspath(self.backup_dir)):
-            return original(self)
-        folder = Path(self.backup_dir)
-        folder.mkdir(parents=True, exist_ok=True)
-        self.model.save_weights(folder / _NEXT_WEIGHTS)
-        metadata = {
-            "epoch": self._current_epoch,
-            "batch": self._last_batch_seen,
-            "seed_states": [state.numpy().tolist() for state in _seed_states(self.model)],
-        }
-        with atomic_writes.staging(str(folder / _NEXT_METADATA)) as (draft, publish):
-            Path(draft).write_text(json.dumps(metadata))
-            publish()
-        return _finish_backup(self)
-
-    with whole_variables(self.model):
-        return atomic_writes.write_once(workers, self._training_metadata_path, write)
+    metadata = {**metadata, "seed_states": backup_state.seed_states(callback.model)}
+    folder = os.fspath(callback.backup_dir)
+    is_local = atomic_writes.is_local(folder)
+    tf.io.gfile.makedirs(folder)
+    with atomic_writes.locked(folder, seconds) if is_local else contextlib.nullcontext():
+        _finish(callback)
+        stored = _metadata(callback) or {}
+        is_same_run = "run" in stored and stored["run"] == metadata.get("run")
+        if is_same_run and _progress(stored) >= _progress(metadata):
+            return
+        if is_local:
+            _write_weights(callback.model, os.path.join(folder, _NEXT_WEIGHTS), state)
+            with atomic_writes.staging(os.path.join(folder, _NEXT_METADATA)) as (draft, publish):
+                Path(draft).write_text(json.dumps(metadata))
+                publish()
+            _finish(callback)
+        else:
+            _upload(callback, metadata, state)
 
 
-def _finish_backup(callback: keras.callbacks.BackupAndRestore) -> None:
+def _write_weights(model: keras.Model, path: str, state: dict[str, Any]) -> None:
+    model.save_weights(path)
+    if state:
+        with h5py.File(path, "r+") as file:
+            file[_STATE] = nests.encode(state)
+
+
+def _upload(callback: Callback, metadata: dict[str, Any], state: dict[str, Any]) -> None:
+    for _, path, previous in _files(callback):
+        if callback.double_checkpoint and tf.io.gfile.exists(path):
+            tf.io.gfile.copy(path, previous, overwrite=True)
+    with tempfile.TemporaryDirectory(prefix="tfdist-") as scratch:
+        _write_weights(callback.model, draft := os.path.join(scratch, _NEXT_WEIGHTS), state)
+        tf.io.gfile.copy(draft, callback._weights_path, overwrite=True)
+    with tf.io.gfile.GFile(callback._training_metadata_path, "w") as file:
+        file.write(json.dumps(metadata))
+
+
+def _files(callback: Callback) -> list[tuple[str, str, str]]:
+    """The name of each file's draft, its path, and that of its previous version."""
+    return [
+        (_NEXT_WEIGHTS, callback._weights_path, callback._prev_weights_path),
+        (_NEXT_METADATA, callback._training_metadata_path, callback._prev_training_metadata_path),
+    ]
+
+
+def _finish(callback: Callback) -> None:
     """Moves a committed backup into place. It may be repeated, also after a kill."""
     folder = Path(callback.backup_dir)
     if not (folder / _NEXT_METADATA).exists():
         return
-    for draft, path, previous in (
-        (_NEXT_WEIGHTS, callback._weights_path, callback._prev_weights_path),
-        (_NEXT_METADATA, callback._training_metadata_path, callback._prev_training_metadata_path),
-    ):
+    for draft, path, previous in _files(callback):
         with contextlib.suppress(FileNotFoundError):
             if callback.double_checkpoint and (folder / draft).exists() and os.path.exists(path):
                 shutil.copyfile(path, previous)
             os.replace(folder / draft, path)
 
 
-def _restore(original: Wrapper, self: keras.callbacks.BackupAndRestore) -> None:
-    """Loads the last backup that was committed, with its random streams."""
-    _finish_backup(self)
+def _metadata(callback: Callback) -> dict[str, Any] | None:
+    """Returns None if there is no backup."""
+    if not tf.io.gfile.exists(callback._weights_path):
+        return None
+    if not tf.io.gfile.exists(callback._training_metadata_path):
+        return {}
+    with tf.io.gfile.GFile(callback._training_metadata_path) as file:
+        return json.load(file)
+
+
+def _progress(metadata: dict[str, Any] | None) -> list[int]:
+    if metadata is None:
+        return []
+    return [metadata.get("epoch", 0), *metadata.get("steps", [metadata.get("batch", 0)])]
+
+
+def _mend(callback: Callback, seconds: float) -> None:
+    """Finishes a committed backup, and as Keras does, replaces a broken one by that before it."""
+    folder = os.fspath(callback.backup_dir)
+    if not atomic_writes.is_local(folder) or not os.path.isdir(folder):
+        return
+    with atomic_writes.locked(folder, seconds):
+        _finish(callback)
+        if not os.path.exists(callback._prev_weights_path):
+            return
+        try:
+            h5py.File(callback._weights_path).close()
+        except OSError:
+            Path(callback._training_metadata_path).unlink(missing_ok=True)
+            for _, path, previous in _files(callback):
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.copyfile(previous, path)
+
+
+@contextlib.contextmanager
+def newest(workers: Workers, callbacks: list[Callback]) -> Iterator[Backup | None]:
+    """Yields the backup that has got furthest, as workers may have folders of their own."""
+    for each in callbacks:
+        _mend(each, workers.timeout)
+    callback = max(callbacks, key=lambda each: _progress(_metadata(each)), default=None)
+    own = None if callback is None else _metadata(callback)
+    rows = workers.gather_bytes("BackupAndRestore", json.dumps(own).encode())
+    root = max(range(workers.size), key=lambda worker: _progress(json.loads(rows[worker])))
+    if (metadata := json.loads(rows[root])) is None:
+        yield None
+        return
+    path = "" if callback is None else callback._weights_path
+    with contextlib.ExitStack() as stack:
+        if len(set(rows)) > 1 or not atomic_writes.is_local(path):
+            content = b""
+            if rows[workers.index] == rows[root]:
+                with tf.io.gfile.GFile(path, "rb") as file:
+                    content = file.read()
+            data = np.frombuffer(content, np.uint8)
+            if len(set(rows)) > 1:
+                (data,) = workers.broadcast_arrays("backup", [data], root)
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="tfdist-"))
+            data.tofile(path := os.path.join(scratch, _NEXT_WEIGHTS))
+        with h5py.File(path) as file:
+            state = nests.decode(file[_STATE][()]) if _STATE in file else {}
+        yield Backup(path, metadata, state)
+
+
+def _back_up(original: Wrapper, self: Callback) -> None:
+    """For a callback that the user's own loop calls."""
+    write(self, {"epoch": self._current_epoch, "batch": self._last_batch_seen}, {})
+
+
+def _restore(original: Wrapper, self: Callback) -> None:
+    """For a callback that the user's own loop calls."""
+    _finish(self)
     if self.model.built:
         build_in_scope(self.model.optimizer, self.model.trainable_variables)
     original(self)
-    with contextlib.suppress(FileNotFoundError):
-        saved = json.loads(Path(self._training_metadata_path).read_text()).get("seed_states", [])
-        for state, value in zip(_seed_states(self.model), saved, strict=False):
-            state.assign(value)
+    backup_state.set_seed_states(self.model, (_metadata(self) or {}).get("seed_states", []))
 
 
-def _delete(
-    original: Wrapper, self: keras.callbacks.BackupAndRestore, *args: Any, **kwargs: Any
-) -> None:
+def _delete(original: Wrapper, self: Callback, *args: Any, **kwargs: Any) -> None:
     """Has one worker delete a folder that several name."""
     workers, wanted = workers_of(self.model), self.delete_checkpoint
     assert workers is not None
@@ -141,16 +219,15 @@ def _delete(
         self.delete_checkpoint = wanted
 
     def delete() -> None:
+        # The weights go first. Without the epoch, they would be trained all over again.
+        for path in (self._prev_weights_path, self._weights_path):
+            with contextlib.suppress(tf.errors.NotFoundError):
+                tf.io.gfile.remove(path)
         with contextlib.suppress(tf.errors.NotFoundError):
             tf.io.gfile.rmtree(self.backup_dir)
 
     if wanted:
         atomic_writes.write_once(workers, os.fspath(self.backup_dir), delete)
-
-
-def _seed_states(model: keras.Model) -> list[Any]:
-    """Keras's files leave them out, so dropout would start again from its first mask."""
-    return [v for v in model.variables if v.name == "seed_generator_state"]
 
 
 OVERRIDES = {"_save_model": _back_up, "_load_model": _restore, "on_train_end": _delete}

@@ -12,8 +12,7 @@ import keras
 
 from strategies.checkpoint import atomic_writes
 from strategies.collectives.host import Workers
-from strategies.keras_support import backup
-from strategies.keras_support.optimizers import build_in_scope
+from strategies.keras_support import backup, resume
 from strategies.keras_support.scope import workers_of
 from strategies.runtime.patching import Wrapper, override, remove_override
 
@@ -27,33 +26,32 @@ def given(call: inspect.BoundArguments) -> list[Any]:
 
 
 @contextlib.contextmanager
-def shared(workers: Workers, call: inspect.BoundArguments, last: list[Any]) -> Iterator[None]:
+def shared(
+    workers: Workers, call: inspect.BoundArguments, last: list[Any], is_fit: bool = False
+) -> Iterator[None]:
     """Changes a call's callbacks so that all workers may name the same files, and adds `last`.
 
     Of the workers that name one log, the first writes it, and the rest write to scratch.
     """
-    model, callbacks = call.arguments["self"], given(call)
+    callbacks = given(call)
     logs = [
         (c, name) for c in callbacks for kind, name in _LOG_PATHS.items() if isinstance(c, kind)
     ]
     paths = [os.path.abspath(getattr(callback, name)) for callback, name in logs]
-    backups = [c for c in callbacks if isinstance(c, keras.callbacks.BackupAndRestore)]
-    mine = json.dumps([paths, bool(backups)]).encode()
+    mine = json.dumps([paths, any(isinstance(c, backup.Callback) for c in callbacks)]).encode()
     plans = [json.loads(row) for row in workers.gather_bytes("the comparison of callbacks", mine)]
+    resumes = is_fit and any(backs_up for _, backs_up in plans)
     taken = {path for theirs, _ in plans[: workers.index] for path in theirs}
-    callbacks += last
-    if last and any(backs_up for _, backs_up in plans):
-        if model.built:  # A worker with no backup must create the same variables.
-            build_in_scope(model.optimizer, model.trainable_variables)
-        callbacks = [
-            backup.EndTogether(workers),
-            *callbacks,
-            backup.ResumeTogether(workers, model, backups),
-        ]
     with contextlib.ExitStack() as stack:
+        if resumes:
+            callbacks = stack.enter_context(resume.backed_up(workers, call, callbacks))
+        callbacks = [*callbacks, *last]
         if isinstance(ready := call.arguments.get("callbacks"), keras.callbacks.CallbackList):
             stack.callback(setattr, ready, "callbacks", ready.callbacks)
             ready.callbacks = callbacks
+            if resumes:  # Ours must see each step end.
+                stack.callback(setattr, ready, "_async_train", ready._async_train)
+                ready._async_train = False
         else:
             call.arguments["callbacks"] = callbacks
         for (callback, name), path in zip(logs, paths, strict=True):
@@ -83,7 +81,7 @@ def set_model(original: Wrapper, self: keras.callbacks.Callback, model: keras.Mo
         for name, wrapper in wrappers.items() if isinstance(self, kind) else ():
             if workers_of(model) is None:
                 remove_override(self, name)
-            else:
+            elif name not in vars(self):  # A `fit` that backs up has set its own.
                 override(self, name, wrapper)
 
 

@@ -34,12 +34,13 @@ def fit(original: Wrapper, self: keras.Model, *args: Any, **kwargs: Any) -> Any:
             _warn_of_training_alone()
         return original(self, *args, **kwargs)
     adoption.adopt(self)
-    if workers.size == 1:
-        with _in_progress(self):
-            return original(self, *args, **kwargs)
     call = inspect.signature(original).bind(self, *args, **kwargs)
+    if workers.size == 1:
+        with _in_progress(self), callbacks.shared(workers, call, [], is_fit=True):
+            return original(*call.args, **call.kwargs)
     last = agreement.Agreement(workers, self, callbacks.given(call))
-    with _in_progress(self), contextlib.closing(last), callbacks.shared(workers, call, [last]):
+    shared = callbacks.shared(workers, call, [last], is_fit=True)
+    with _in_progress(self), contextlib.closing(last), shared:
         history = original(*call.args, **call.kwargs)
         agreement.synchronize(workers, self, training=True)
         read_accumulators(self)

@@ -84,6 +84,8 @@ WHILE_REPLICAS_RUN = (
 # Wrapped on single objects, and listed here only to be checked.
 _OVERRIDDEN = (
     (_MODEL, "_maybe_symbolic_build", "self iterator data_batch"),
+    (_MODEL, "_get_metrics_result_or_logs", "self logs"),
+    ("keras.src.trainers.epoch_iterator:EpochIterator", "_enumerate_iterator", "self"),
     (_OPTIMIZER, "_clip_gradients", "self grads"),
     (_OPTIMIZER, "_apply_weight_decay", "self variables"),
     (_OPTIMIZER, "_all_reduce_sum_gradients", "self grads_and_vars"),

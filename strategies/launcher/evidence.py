@@ -1,6 +1,8 @@
 """Reads what the workers and their supervisors leave in an attempt's folder.
 
 joined-<index>         the library, when the worker starts to join the group
+backs-up-<index>       the library, while the worker would write a backup after a failure
+died-<index>           its supervisor, for the other workers, if it has ended with a failure
 shm-<name>             the library, for each file that MPI has made in /dev/shm
 failure-<index>.json   the library: {"time", "worker" at fault or null, "cause"}
 leaving-<index>.json   the script runner, when the script fails: {"time", "code"}

@@ -27,6 +27,7 @@ from strategies.launcher.signals import Interrupts
 
 _POLL_SECONDS = 0.05
 _LAST_WORDS_SECONDS = 5.0  # After a failure, for the others to end with their own message.
+_BACKUP_SECONDS = 300.0
 _TERMINATE_SECONDS = 1.5
 _RELEASE_SECONDS = 2.0  # For mpiexec to remove its own files.
 _FOLDER_BYTES_PER_WORKER = 64 << 10
@@ -172,6 +173,7 @@ class _Attempt:
             self._wait_after_interrupt()
             return self._explain_interrupt
         self._wait_at_most(_LAST_WORDS_SECONDS)
+        self._wait_for_backups()
         if self._all_succeeded():
             return self._show_warnings
         # What happens from here on is the launcher's doing, and no evidence of the cause.
@@ -205,6 +207,22 @@ class _Attempt:
     def _wait_at_most(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         self._wait(lambda: time.monotonic() > min(deadline, self._interrupts.deadline))
+
+    def _wait_for_backups(self) -> None:
+        """Lets the survivors of a `fit` with backups end their step and write one."""
+        evidence, deadline = self._evidence, time.monotonic() + _BACKUP_SECONDS
+
+        def is_writing(index: int) -> bool:
+            is_blamed = any(report.worker == index for report in evidence.reports.values())
+            backs_up = os.path.exists(self._folder / f"backs-up-{index}")
+            return backs_up and index not in evidence.exits and not is_blamed
+
+        self._wait(
+            lambda: (
+                time.monotonic() > min(deadline, self._interrupts.deadline)
+                or not any(map(is_writing, self._job.allocations))
+            )
+        )
 
     def _wait_after_interrupt(self) -> None:
         interrupts = self._interrupts

@@ -48,7 +48,7 @@ def main(folder_name: str, index: str | None = None) -> None:
     wake_up = _wake_on_signals()
     worker = _start_worker(plan)
     try:
-        launcher_lives = _serve(worker, orders, wake_up, exits, int(index))
+        launcher_lives = _serve(worker, orders, wake_up, exits, int(index), folder)
     finally:
         if worker.returncode is None:
             _send(worker, signal.SIGKILL)
@@ -98,7 +98,7 @@ def _open(path: str, mode: int) -> int:
 
 
 def _serve(
-    worker: subprocess.Popen[bytes], orders: int, wake_up: int, exits: int, index: int
+    worker: subprocess.Popen[bytes], orders: int, wake_up: int, exits: int, index: int, folder: Path
 ) -> bool:
     """Serves until there is nothing left to do, and returns whether the launcher still lives."""
     while True:
@@ -116,6 +116,8 @@ def _serve(
             # they have said anything.
             if worker.returncode == 0:
                 return True
+            with contextlib.suppress(OSError):  # Nothing in MPI tells the others.
+                (folder / f"died-{index}").touch()
         if wake_up in select.select([orders, wake_up], [], [])[0]:
             os.read(wake_up, 4096)
 

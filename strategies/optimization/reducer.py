@@ -71,7 +71,8 @@ class GradientReducer(CallState):
                     sums, totals = self._sum_with(steps, variables, others)
                 if not is_summed and any(value is not None for value in values):
                     greatest = replica.reduce("MAX", values, "float8 scales")
-                update([value if g is None else g for g, value in zip(sums, greatest, strict=True)])
+                with self._after([*sums, *totals, *greatest]):
+                    update([v if g is None else g for g, v in zip(sums, greatest, strict=True)])
             return totals
 
         exchanges = not is_summed and not sums_later and any(g is not None for g in steps)
@@ -81,6 +82,12 @@ class GradientReducer(CallState):
             view.deferred = run
         else:
             run([])
+
+    def _after(self, sums: Sequence[Gradient]) -> contextlib.AbstractContextManager[object]:
+        """With backups, no part of an update starts until it can no longer lose a worker."""
+        if tf.executing_eagerly() or not self.replica.communicator.workers.rollback.is_used:
+            return contextlib.nullcontext()
+        return tf.control_dependencies([tf.group([each for each in sums if each is not None])])
 
     @contextlib.contextmanager
     def _updating(self, gradients_summed: bool) -> Iterator[None]:

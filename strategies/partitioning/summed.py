@@ -81,6 +81,14 @@ class SummedVariables:
         self._before_region.clear()
 
     def end_step(self) -> None:
+        rollback = self._replica.communicator.workers.rollback
+        if rollback.is_used and self._replica.index == 0 and self._view.joins_others:
+            rollback.note_trace()
+            for key, part in (
+                {id(p.handle): p for p in self._parts.values()} | self._whole
+            ).items():
+                summed = self._latest[key].whole if key in self._latest else None
+                rollback.keep_total(part, part.read_value() if key in self._whole else summed)
         for part in list(self._whole.values()):
             self._make_part(part)
 

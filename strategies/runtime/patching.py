@@ -92,3 +92,16 @@ def override(target: object, name: str, wrapper: Wrapper) -> None:
 def remove_override(target: object, name: str) -> None:
     if isinstance(vars(target).get(name), _Override):
         del vars(target)[name]
+
+
+@contextlib.contextmanager
+def overridden(target: object, name: str, wrapper: Wrapper) -> Iterator[None]:
+    """Wraps a method of one object for a while, in the place of any other wrapper."""
+    previous = vars(target).get(name)
+    override(target, name, wrapper)
+    try:
+        yield
+    finally:
+        remove_override(target, name)
+        if previous is not None:
+            vars(target)[name] = previous

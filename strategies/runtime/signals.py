@@ -1,10 +1,13 @@
-"""Keeps signals working around calls into native code."""
+"""Keeps signals working around calls into native code, and lets a SIGTERM wait for a step."""
 
 import contextlib
 import ctypes
+import inspect
+import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -34,3 +37,70 @@ def restored(number: signal.Signals) -> Iterator[None]:
         yield
     finally:
         sigaction(number, saved, None)
+
+
+class SigtermWatch:
+    """Calls `note` at a SIGTERM, which then does not end the process. Earlier handlers still run.
+
+    Only the main thread can set a handler, so on any other this does nothing. Nor does it where
+    the signal is ignored.
+    """
+
+    def __init__(self, note: Callable[[], None]) -> None:
+        self._note, self._pid = note, os.getpid()
+        self._previous: Any = None
+        self._is_running = False
+        self.install()
+
+    def install(self) -> None:
+        """Goes ahead of the present handler."""
+        present = signal.getsignal(signal.SIGTERM)
+        main = threading.current_thread() is threading.main_thread()
+        if main and present not in (self._handle, signal.SIG_IGN):
+            self._previous = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if os.getpid() != self._pid:  # This is how a pool ends its processes.
+            self._pass_on(frame, may_end=True)
+        elif not self._is_running:
+            self._receive(frame)
+
+    def _receive(self, frame: Any) -> None:
+        self._note()
+        self._pass_on(frame, may_end=False)
+
+    def _pass_on(self, frame: Any, may_end: bool) -> None:
+        if self._is_running:  # That handler has called the one before it, which is this.
+            return
+        if callable(self._previous):
+            self._is_running = True
+            try:
+                self._previous(signal.SIGTERM, frame)
+            finally:
+                self._is_running = False
+        elif may_end:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+
+
+class DeferredSigterm(SigtermWatch):
+    """Leaves the earlier handler until `close`, as it may save or exit in the middle of a step."""
+
+    _is_pending = _is_closed = False
+
+    def _receive(self, frame: Any) -> None:
+        if self._is_closed:  # A later handler has called this one.
+            self._pass_on(frame, may_end=False)
+        else:
+            self._is_pending = True
+            self._note()
+
+    def close(self, is_handled: bool = False) -> None:
+        """Gives the signal back, with any that came. Unless `is_handled`, that may be the end."""
+        if self._is_closed:
+            return
+        if signal.getsignal(signal.SIGTERM) == self._handle:
+            signal.signal(signal.SIGTERM, self._previous)
+        self._is_closed = True
+        if self._is_pending:
+            self._pass_on(inspect.currentframe(), may_end=not is_handled)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from mpi4py import MPI
 
+from strategies.health import reports
 from strategies.transport import buffers, ring
 
 _RING_FROM_BYTES = 32 << 10  # For each rank.
@@ -25,6 +26,7 @@ class MpiTransport:
     def __init__(self, data: MPI.Comm, events: MPI.Comm, on_close: Callable[[bool], None]) -> None:
         self._comm, self._events, self._on_close = data, events, on_close
         self.index, self.size = data.rank, data.size
+        self._world_ranks = data.group.Translate_ranks(None, MPI.COMM_WORLD.group)
         self._error: Exception | None = None
         self._tags, self._extremes = np.empty(2, np.int64), np.empty(2, np.int64)
         self._event_lock = threading.Lock()
@@ -96,7 +98,8 @@ class MpiTransport:
         self._error = error
 
     def is_gone(self, worker: int) -> bool:
-        return False  # mpiexec ends the whole job when a rank dies.
+        """Only `tfdist run` can tell. A plain mpiexec ends the whole job when a rank dies."""
+        return reports.has_died(self._world_ranks[worker])
 
     def post(self, event: str) -> None:
         with self._event_lock:

@@ -1,0 +1,215 @@
+"""A `fit` with `BackupAndRestore`: it resumes at the step, and backs up when it has to end."""
+
+import contextlib
+import inspect
+import json
+import os
+import secrets
+import signal
+import weakref
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from strategies.collectives.host import Workers
+from strategies.health import reports
+from strategies.inputs import replay
+from strategies.inputs.dataset import DistributedDataset
+from strategies.inputs.sharding import ReplicaBatches
+from strategies.keras_support import backup, backup_state
+from strategies.keras_support.progress import Progress
+from strategies.runtime import signals
+from strategies.runtime.logs import logger
+from strategies.runtime.patching import Wrapper, overridden
+
+_Policy = tf.data.experimental.AutoShardPolicy
+_READ_BY = "_tfdist_read_by"
+
+_traced_for_rollback: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def backed_up(workers: Workers, call: inspect.BoundArguments, given: list[Any]) -> Iterator[list]:
+    """Surrounds a `fit` to which some worker gives a backup. Yields the callbacks to use."""
+    model, flags = call.arguments["self"], workers.flags
+    backups = [c for c in given if isinstance(c, backup.Callback)]
+    with contextlib.ExitStack() as stack:
+        found = stack.enter_context(backup.newest(workers, backups))
+        keys = [key for key, _, _ in backup_state.stateful(given)]
+        mine = json.dumps([keys, secrets.randbits(62) + 1]).encode()
+        rows = [json.loads(row) for row in workers.gather_bytes("the start of backups", mine)]
+        run = found.metadata.get("run", rows[0][1]) if found else rows[0][1]
+        call.arguments["x"] = _pinned(call.arguments.get("x"), run, workers)
+        if model.built:  # All must create the same variables, with or without a folder.
+            backup_state.build_optimizers(model, found.state.get("trained", ()) if found else ())
+        if workers.size > 1:
+            workers.rollback.is_used = True
+            if model.train_function not in _traced_for_rollback:
+                model.train_function = None
+        are_alike = all(theirs == keys for theirs, _ in rows)
+        progress = Progress(workers, model, given, run, found, are_alike)
+        sigterm = signals.DeferredSigterm(flags.note_signal)
+        stack.callback(sigterm.close)
+        stack.enter_context(progress.following())
+        due: list[Any] = []
+        for callback in backups:
+            stack.enter_context(overridden(callback, "_save_model", lambda _, c: due.append(c)))
+            stack.enter_context(overridden(callback, "_load_model", _loading(progress)))
+        stack.enter_context(reports.backing_up(workers.index))
+
+        def terminate() -> None:
+            _terminate(workers, progress, backups, sigterm)
+
+        # A backup must hold what Keras's callbacks make of the step, so it waits for the last.
+        stateful = [callback for _, callback, _ in backup_state.stateful(given)]
+        place = given.index(stateful[-1]) + 1 if are_alike else len(given)
+        callbacks = [
+            _First(workers, progress, terminate),
+            *given[:place],
+            _Writer(progress, due),
+            *given[place:],
+            _Last(workers, progress, sigterm, terminate),
+        ]
+        try:
+            yield callbacks
+        except Exception:
+            _rescue(workers, progress, backups)
+            raise
+
+
+def _pinned(x: Any, run: int, workers: Workers) -> Any:
+    """Returns the input with the run's own seeds in the shuffles that have none."""
+    if not isinstance(x, (tf.data.Dataset, DistributedDataset)):
+        return x
+    dataset = x._pipeline._dataset if isinstance(x, DistributedDataset) else x
+    # In a notebook, the run that is resumed has moved this very dataset's shuffles on.
+    anew, vars(dataset)[_READ_BY] = vars(dataset).get(_READ_BY) == run, run
+    is_own = dataset.options().experimental_distribute.auto_shard_policy == _Policy.OFF
+    is_own |= type(getattr(x, "_feed", None)) is ReplicaBatches
+    seeds = (run ^ zlib.crc32(b"%d %d" % (workers.index * is_own, i)) for i in range(1 << 16))
+
+    def pin(each: tf.data.Dataset) -> tf.data.Dataset:
+        return replay.pinned(each, next(seeds), anew)
+
+    if not isinstance(x, DistributedDataset):
+        return pin(x)
+    return x if replay.pinned(dataset, run, anew) is dataset else x._transformed(pin)
+
+
+def _loading(progress: Progress) -> Wrapper:
+    def load(original: Wrapper, callback: Any) -> None:
+        if not callback.model.built:
+            original(callback)  # Which says what is wrong.
+        progress.load()
+
+    return load
+
+
+def _terminate(
+    workers: Workers, progress: Progress, backups: Sequence[Any], sigterm: signals.DeferredSigterm
+) -> None:
+    """All workers call this at the same point."""
+    progress.share_callback_states()
+    progress.write(backups, is_last=True)
+    folders = [os.fspath(callback.backup_dir) for callback in backups]
+    rows = workers.gather_bytes("the backup after SIGTERM", json.dumps(folders).encode())
+    if workers.index == 0 or not reports.launcher_folder():
+        logger.warning(
+            "Stopped by SIGTERM %s, and backed up in %r. To resume, run the same script again, on "
+            "any number of workers.",
+            progress.describe(),
+            (folders or max(map(json.loads, rows)))[0],
+        )
+    workers.flags.signalled = workers.flags.any_signalled = False
+    sigterm.close(is_handled=True)
+    raise SystemExit(128 + signal.SIGTERM)
+
+
+def _rescue(workers: Workers, progress: Progress, backups: Sequence[Any]) -> None:
+    """Backs up the last finished step, if the job has lost a worker."""
+    failure = workers.process_group and workers.process_group.monitor.failure
+    is_lost = isinstance(failure, (tf.errors.AbortedError, tf.errors.DeadlineExceededError))
+    if not is_lost or not backups or not progress.has_news:
+        return
+    try:
+        obstacle = progress.rescue(backups)
+    except Exception as error:  # The failure is what the user needs to see.
+        obstacle = f"the attempt raised {error!r}"
+    if obstacle:
+        logger.warning("A restart resumes from the last backup, because %s.", obstacle)
+    else:
+        logger.warning("Backed up %s, where a restart resumes.", progress.describe())
+
+
+class _First(keras.callbacks.Callback):
+    """Runs before the user's callbacks."""
+
+    def __init__(self, workers: Workers, progress: Progress, terminate: Any) -> None:
+        super().__init__()
+        self._workers, self._progress, self._terminate = workers, progress, terminate
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._progress.hold(epoch)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._progress.end_step(batch, logs)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._progress.hold(epoch)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        """Also keeps a worker that finds the last backup deleted from writing it again."""
+        signalled = b"SIGTERM" if self._workers.flags.signalled else b""
+        if any(self._workers.gather_bytes("the end of training", signalled)):
+            self._terminate()
+        self._progress.has_news = False
+
+
+class _Writer(keras.callbacks.Callback):
+    """Writes the backups that `BackupAndRestore` has asked for."""
+
+    def __init__(self, progress: Progress, due: list[Any]) -> None:
+        super().__init__()
+        self._progress, self._due = progress, due
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._due:
+            self._progress.write(self._due)
+            self._due.clear()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._progress.end_epoch()
+        self.on_train_batch_end(0)
+
+
+class _Last(keras.callbacks.Callback):
+    """Runs after the user's callbacks."""
+
+    def __init__(
+        self, workers: Workers, progress: Progress, sigterm: signals.DeferredSigterm, terminate: Any
+    ) -> None:
+        super().__init__()
+        self._workers, self._progress = workers, progress
+        self._sigterm, self._terminate = sigterm, terminate
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        _traced_for_rollback.add(self._progress.model.train_function)
+        self._progress.begin_training()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._sigterm.install()  # A callback may have set a handler of its own.
+        self._progress.begin_epoch()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._workers.rollback.begin_step()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        flags = self._workers.flags
+        if flags.any_signalled or (flags.signalled and self._workers.size == 1):
+            self._terminate()
+
+    # Keras may call `on_test_batch_end` on another thread.
+    on_test_batch_begin = on_train_batch_end
