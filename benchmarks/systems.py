@@ -15,33 +15,40 @@ MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
 DEADLINE = 1800
 ENVIRONMENT = {
     **os.environ,
+    **{variable: str(value) for variable, (_, value) in allocator.SETTINGS.items()},
     "BENCHMARK_CORES": json.dumps(sorted(os.sched_getaffinity(0))),
     "CUDA_VISIBLE_DEVICES": "",
     "TF_CPP_MIN_LOG_LEVEL": "3",
 }
 
 
-def run(system: str, jobs: Sequence[str], *options: str, horovod: str = "") -> dict:
-    """`system` is horovod, limit, or ours or stock followed by /mpi, /collective or /devices=N."""
+def run(system: str, jobs: Sequence[str], *options: str, workers: int = 2) -> dict:
+    """Returns each job's result.
+
+    `system` is alone or xla; ours, sharded or stock followed by /mpi, /collective or /devices=N; or
+    horovod or torch followed by a slash and the prefix of an environment that has it.
+    """
     name, _, how = system.partition("/")
     command = [sys.executable, WORKER, name, *jobs, *options]
+    if name == "torch":
+        script = str(Path(WORKER).with_name("torch_worker.py"))
+        command = [f"{how}/bin/python", script, *free_loopback_addresses(1), *jobs]
+        settings = {"GLOO_SOCKET_IFNAME": "lo"}
+        return collect([(command, {**settings, "BENCHMARK_RANK": str(i)}) for i in range(2)])
     if name == "horovod":
         settings = {
             "HOROVOD_CYCLE_TIME": "0.5",
             "OMPI_ALLOW_RUN_AS_ROOT": "1",
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
             "OMPI_MCA_rmaps_base_oversubscribe": "1",
-            "PATH": f"{horovod}/bin{os.pathsep}{os.environ['PATH']}",
+            "PATH": f"{how}/bin{os.pathsep}{os.environ['PATH']}",
         }
-        launch = [f"{horovod}/bin/mpiexec", "-n", "2", f"{horovod}/bin/python"]
+        launch = [f"{how}/bin/mpiexec", "-n", "2", f"{how}/bin/python"]
         return collect([([*launch, *command[1:]], settings)])
-    if name == "limit":  # With our allocator settings, which would otherwise flatter us.
-        settings = {variable: str(value) for variable, (_, value) in allocator.SETTINGS.items()}
-        return collect([([MPIEXEC, "-n", "2", *command], settings)])
     if how.startswith("devices="):
         return collect([([*command, f"--{how}"], {})])
     if how != "collective":
-        return collect([([MPIEXEC, "-n", "2", *command], {})])
+        return collect([([MPIEXEC, "-n", str(workers), *command], {})])
     return collect([(command, settings) for settings in cluster(free_loopback_addresses(2))])
 
 

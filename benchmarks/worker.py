@@ -6,39 +6,22 @@
 import argparse
 import contextlib
 import json
-import os
 import resource
-import statistics
 import threading
 import time
 
+from timing import MIB, RANK, ROWS, median_ms, timed  # isort: skip  It must pin the process first.
+
 import numpy as np
-
-ROWS = 32  # For each replica.
-MIB = 1 << 20
-
-
-def pin_to_own_core() -> int:
-    """Comes before TensorFlow sizes its thread pools."""
-    names = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "BENCHMARK_RANK")
-    rank = next((int(os.environ[name]) for name in names if name in os.environ), None)
-    if rank is not None:
-        cores = json.loads(os.environ["BENCHMARK_CORES"])
-        os.sched_setaffinity(0, {cores[rank % len(cores)]})
-    return rank or 0
-
-
-RANK = pin_to_own_core()
-
-import tensorflow as tf  # noqa: E402
+import tensorflow as tf
 
 keras = tf.keras
 
 
 class NoExchange:
-    """The limit: each process trains alone."""
+    """The baseline: each process trains alone."""
 
-    replicas = 1
+    replicas, jit_compile = 1, None
 
     def scope(self):
         return contextlib.nullcontext()
@@ -87,17 +70,30 @@ def make_system(args):
     if args.devices > 1:
         parts = [tf.config.LogicalDeviceConfiguration()] * args.devices
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
-    if args.system in ("limit", "horovod"):
-        return {"limit": NoExchange, "horovod": Horovod}[args.system]()
+    if args.system == "horovod":
+        return Horovod()
+    if args.system in ("alone", "xla"):
+        system = NoExchange()
+        system.jit_compile = args.system == "xla" or None
+        return system
     library, extra = tf.distribute, {}
-    if args.system == "ours":
+    if args.system != "stock":
         import strategies
 
-        library, extra = strategies, {"compression": args.compression}
+        library, extra = strategies, {"shard_optimizer": args.system == "sharded"}
     if args.devices > 1:
-        return Strategy(library.MirroredStrategy([f"CPU:{i}" for i in range(args.devices)]))
+        devices = [f"CPU:{i}" for i in range(args.devices)]
+        return Strategy(library.MirroredStrategy(devices, **extra))
+    if args.compression:
+        extra["compression"] = args.compression
     options = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=args.bytes_per_pack)
     return Strategy(library.MultiWorkerMirroredStrategy(communication_options=options, **extra))
+
+
+def transformer_block(x):
+    layers = keras.layers
+    x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 32)(x, x))
+    return layers.LayerNormalization()(x + layers.Dense(128)(layers.Dense(512, "relu")(x)))
 
 
 def make_model(name):
@@ -108,6 +104,12 @@ def make_model(name):
         stack = [keras.layers.Embedding(100_000, 64), keras.layers.GlobalAveragePooling1D()]
         model = keras.Sequential([keras.Input((32,), dtype="int32"), *stack, keras.layers.Dense(1)])
         return model, keras.optimizers.SGD(0.01), rng.integers(0, 100_000, (ROWS, 32), "int32")
+    if kind == "attention":
+        inputs = outputs = keras.Input((32, 128))
+        for _ in range(4):
+            outputs = transformer_block(outputs)
+        x = rng.normal(size=(ROWS, 32, 128)).astype("float32")
+        return keras.Model(inputs, outputs), keras.optimizers.Adam(1e-4), x
     depth, width = {"mlp": (4, 1024), "deep": (60, 64), "narrow": (10, 64), "tiny": (1, 8)}[kind]
     stack = [keras.layers.Dense(width, "tanh") for _ in range(depth * int(factor or 1))]
     model = keras.Sequential([keras.Input((width,)), *stack])
@@ -134,7 +136,7 @@ def step_of(system, model, optimizer, x, eager=False):
     def run(x):
         return system.run(step, x)
 
-    function = run if eager else tf.function(run)
+    function = run if eager else tf.function(run, jit_compile=system.jit_compile)
     return lambda: function(x)
 
 
@@ -151,19 +153,6 @@ def all_reduce(system, size, eager=False):
 
     function = run if eager else tf.function(run)
     return lambda: function(value)
-
-
-def timed(function):
-    start = time.perf_counter()
-    function()
-    return (time.perf_counter() - start) * 1e3
-
-
-def median_ms(function, count):
-    """Every process makes the same number of calls, as collectives require."""
-    for _ in range(3):
-        function()
-    return statistics.median(timed(function) for _ in range(count))
 
 
 def loop_and_fit_ms(system, name, epochs, steps=10):
@@ -189,7 +178,7 @@ def fault_checks_ms(system, name, count):
     """Returns a step's time, and what the fault checks take of it.
 
     Switching them off would be lost in the noise, so time them alone: as many exchanges as a step
-    makes, with no data, and the CPU time of the watchdog and the bulletin while the steps run.
+    makes, with no data, and the CPU time of the watchdog and the event log while the steps run.
     """
     workers, step = system.strategy._workers, training_step(system, name)
     step()
@@ -212,6 +201,10 @@ def fault_checks_ms(system, name, count):
     return [step_ms, (background_ms() - start) / count + median_ms(empty_step, 1000)]
 
 
+def peak_mib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
 def measure(system, job):
     """A job is MODE:WHAT:COUNT, where WHAT is a model or a size in MiB."""
     mode, what, count = job.split(":")
@@ -221,17 +214,18 @@ def measure(system, job):
         return fault_checks_ms(system, what, int(count))
     if mode == "first":
         return timed(training_step(system, what))
+    if mode == "memory":
+        before = peak_mib()
+        return [median_ms(training_step(system, what), int(count)), peak_mib() - before]
     eager = mode == "eager"
     if what[0].isdigit():
         return median_ms(all_reduce(system, max(4, int(float(what) * MIB)), eager), int(count))
-    milliseconds = median_ms(training_step(system, what, eager), int(count))
-    peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return [milliseconds, peak_mib] if mode == "memory" else milliseconds
+    return median_ms(training_step(system, what, eager), int(count))
 
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("system", choices=["ours", "stock", "horovod", "limit"])
+    parser.add_argument("system", choices=["ours", "sharded", "stock", "horovod", "alone", "xla"])
     parser.add_argument("jobs", nargs="+")
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--compression")
