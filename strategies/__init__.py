@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     )
     from strategies.mirrored import MirroredStrategy
     from strategies.multi_worker import MultiWorkerMirroredStrategy
+    from strategies.one_device import OneDeviceStrategy
     from strategies.partitioning.wrappers import per_replica, whole_batch
     from strategies.replicas.moments import moments
     from strategies.tpu import TPUStrategy
@@ -21,6 +22,7 @@ __all__ = [
     "MirroredStrategy",
     "MultiWorkerMirroredStrategy",
     "NcclAllReduce",
+    "OneDeviceStrategy",
     "ReductionToOneDevice",
     "TPUStrategy",
     "moments",
@@ -35,6 +37,7 @@ _MODULES = {
     "MirroredStrategy": "mirrored",
     "MultiWorkerMirroredStrategy": "multi_worker",
     "NcclAllReduce": "collectives.cross_device_ops",
+    "OneDeviceStrategy": "one_device",
     "ReductionToOneDevice": "collectives.cross_device_ops",
     "TPUStrategy": "tpu",
     "moments": "replicas.moments",

@@ -1,7 +1,7 @@
 """What the mirrored and multi-worker strategies have in common."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -10,30 +10,34 @@ from strategies import keras_support
 from strategies.cluster import devices as device_names
 from strategies.collectives import request
 from strategies.collectives.communicator import Communicator
-from strategies.collectives.cross_device_ops import choose_algorithm
+from strategies.collectives.cross_device_ops import Options, ReduceOp, choose_algorithm
 from strategies.collectives.host import Workers
-from strategies.extended import Extended
+from strategies.extended import Args, Extended, Kwargs
+from strategies.keras_support import keras2
 from strategies.partitioning import patches as view_patches
 from strategies.partitioning.view import current_view
 from strategies.replicas.count import ReplicaCount
-from strategies.replicas.cross_replica import copy_to
+from strategies.replicas.cross_replica import Axis
 from strategies.runtime import allocator, patches
 from tfdist_values import _tf
 
 
 class SynchronousStrategy(tf.distribute.Strategy):
+    """Runs every step on all replicas together, with a copy of each variable on each."""
+
     def __init__(
         self,
         workers: Workers,
-        devices: Sequence[Any] | None,
-        cross_device_ops: Any = None,
-        options: Any = None,
-        cluster_resolver: Any = None,
+        devices: Iterable[device_names.Device] | None,
+        cross_device_ops: tf.distribute.CrossDeviceOps | None = None,
+        options: Options = None,
+        cluster_resolver: tf.distribute.cluster_resolver.ClusterResolver | None = None,
         sync_batch_norm: bool = False,
     ) -> None:
         patches.install()
         view_patches.install()
         keras_support.install()
+        keras2.install_on_import()
         self._workers = workers
         self._sync_batch_norm = sync_batch_norm
         local = device_names.resolve_devices(devices)
@@ -73,33 +77,76 @@ class SynchronousStrategy(tf.distribute.Strategy):
 
     @property
     def num_workers(self) -> int:
+        """The number of processes in the job."""
         return self._workers.size
 
     @property
     def is_chief(self) -> bool:
+        """Whether this is worker 0."""
         return self._workers.index == 0
 
     def barrier(self) -> None:
-        """Returns once every worker has called it."""
+        """Returns once every worker has called it, outside `tf.function` and `run`.
+
+        >>> strategies.MultiWorkerMirroredStrategy().barrier()
+        """
         self._require_eager("barrier")
         self._workers.barrier()
 
     def broadcast_object(self, obj: Any = None, root: int = 0) -> Any:
-        """Returns worker `root`'s object on every worker. It travels as a pickle."""
+        """Returns worker `root`'s object on every worker.
+
+        Every worker must call it, outside `tf.function` and `run`. The object travels as a
+        pickle, so this trusts the other workers.
+
+        Args:
+            obj: Anything that can be pickled. Only `root`'s is used.
+            root: The index of the worker that sends.
+
+        >>> strategies.MultiWorkerMirroredStrategy().broadcast_object({"seed": 7})
+        {'seed': 7}
+        """
         self._require_eager("broadcast_object")
         with self._workers.step():
             return self._workers.broadcast_object(obj, root)
 
     def all_gather_object(self, obj: Any) -> list[Any]:
-        """Returns every worker's object, in worker order. They travel as pickles."""
+        """Returns every worker's object, in worker order, with the limits of `broadcast_object`.
+
+        >>> strategy = strategies.MultiWorkerMirroredStrategy()
+        >>> strategy.all_gather_object(strategy.worker_index)
+        [0]
+        """
         self._require_eager("all_gather_object")
         with self._workers.step():
             return self._workers.all_gather_object(obj)
 
     def run(
-        self, fn: Callable[..., Any], args: Any = (), kwargs: Any = None, options: Any = None
+        self,
+        fn: Callable[..., Any],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+        options: tf.distribute.RunOptions | None = None,
     ) -> Any:
-        """Calls `fn` on each replica, with that replica's part of any distributed argument."""
+        """Calls `fn` on each replica, with that replica's part of any distributed argument.
+
+        Every worker must call it, and every replica must run the same collectives in one order.
+
+        Args:
+            fn: A function or `tf.function`. It sees one replica's rows.
+            args: Its positional arguments, as a list or tuple.
+            kwargs: Its keyword arguments.
+            options: Unused: all of `tf.distribute.RunOptions` concerns TPUs.
+
+        Returns:
+            What `fn` returns, with a `PerReplica` for each leaf that differs between this
+            worker's replicas.
+
+        >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
+        >>> doubled = strategy.run(lambda x: 2 * x, [tfdist_values.PerReplica([1, 2])])
+        >>> strategy.experimental_local_results(doubled)
+        (2, 4)
+        """
         if not isinstance(args, (list, tuple)):
             raise ValueError(f"args must be a list or a tuple, not {type(args).__name__}.")
         if not isinstance(fn, _tf.polymorphic_function.Function):
@@ -107,20 +154,39 @@ class SynchronousStrategy(tf.distribute.Strategy):
             fn = autograph.tf_convert(fn, autograph.control_status_ctx(), convert_by_default=False)
         return self.extended.call_for_each_replica(fn, args, kwargs)
 
-    def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
+    def reduce(self, reduce_op: ReduceOp, value: Any, axis: Axis = None) -> Any:
         """Reduces a nest over all replicas and, if given, along `axis` too.
+
+        Every worker must call it, outside `run`, and all get the result.
 
         Args:
             reduce_op: SUM, MEAN, MIN, MAX or PRODUCT, as a name or a `tf.distribute.ReduceOp`.
             value: What `run` returned, or a distributed batch.
             axis: An axis or several. A MEAN along them weighs every element equally.
+
+        >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
+        >>> rows = tfdist_values.PerReplica([tf.constant([1.0, 2.0]), tf.constant([6.0])])
+        >>> float(strategy.reduce("MEAN", rows, axis=0))
+        3.0
         """
         self._require_cross_replica("reduce", "all_reduce")
         op = request.reduce_op_name(reduce_op)
         return self._to_caller(self.extended._reductions.reduce(op, value, axis)[0])
 
     def gather(self, value: Any, axis: int) -> Any:
-        """Joins a nest along `axis` in replica order. The lengths along it may differ."""
+        """Joins a nest along `axis` in replica order.
+
+        Every worker must call it, outside `run`, and all get the result.
+
+        Args:
+            value: What `run` returned, or a distributed batch: dense, ragged or sparse.
+            axis: The one axis along which the replicas' lengths may differ.
+
+        >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
+        >>> rows = tfdist_values.PerReplica([tf.constant([1, 2]), tf.constant([6])])
+        >>> strategy.gather(rows, axis=0).numpy().tolist()
+        [1, 2, 6]
+        """
         self._require_cross_replica("gather", "all_gather")
         return self._to_caller(self.extended._reductions.gather(value, axis)[0])
 
@@ -128,7 +194,11 @@ class SynchronousStrategy(tf.distribute.Strategy):
         device = _tf.device_util.current() or self._workers.host
 
         def placed(leaf: Any) -> Any:
-            return leaf if getattr(leaf, "device", None) == device else copy_to(device, leaf)
+            return (
+                leaf
+                if getattr(leaf, "device", None) == device
+                else device_names.copy_to(device, leaf)
+            )
 
         return tf.nest.map_structure(placed, result)
 

@@ -4,31 +4,44 @@ import contextlib
 import itertools
 import numbers
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
+from strategies.cluster.devices import Destinations
 from strategies.collectives import request
 from strategies.collectives.communicator import Communicator
+from strategies.collectives.cross_device_ops import Options, ReduceOp
 from strategies.inputs import dataset as inputs
 from strategies.replicas.context import current_replica
 from strategies.replicas.cross_replica import Reductions
 from strategies.replicas.run import Run
 from strategies.runtime.unwrapping import container_of, unwrapped
+from strategies.variables import updates
 from strategies.variables.creation import VariableFactory
 from tfdist_values import DistributedVariable, Mirrored, PerReplica, _tf, regroup, select_replica
+
+Args: TypeAlias = Sequence[Any]
+Kwargs: TypeAlias = Mapping[str, Any]
 
 _serials = itertools.count()
 
 
 class Extended(tf.distribute.StrategyExtended):
+    """What `strategy.extended` is: the lower-level half of `tf.distribute`'s interface."""
+
     experimental_between_graph = False
+    # Tells Keras 2's batch normalisation that a replica may get no rows.
+    experimental_enable_get_next_as_optional = True
     experimental_should_init = True
 
     def __init__(
-        self, strategy: tf.distribute.Strategy, communicator: Communicator, cluster_resolver: Any
+        self,
+        strategy: tf.distribute.Strategy,
+        communicator: Communicator,
+        cluster_resolver: tf.distribute.cluster_resolver.ClusterResolver | None,
     ) -> None:
         super().__init__(strategy)
         self._serial = next(_serials)
@@ -48,9 +61,15 @@ class Extended(tf.distribute.StrategyExtended):
 
     @property
     def should_checkpoint(self) -> bool:
+        """Whether this is the chief."""
         return self._communicator.workers.index == 0
 
     should_save_summary = should_checkpoint
+
+    @property
+    def _task_id(self) -> int:
+        """KerasTuner and Keras 2 name a worker's scratch folder by it, so it is unique."""
+        return self._communicator.workers.index
 
     @property
     def _num_replicas_in_sync(self) -> int:
@@ -84,17 +103,20 @@ class Extended(tf.distribute.StrategyExtended):
             if outermost:
                 del graphs["reset"]
 
-    def _create_variable(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
+    def _create_variable(
+        self, next_creator: Callable[..., tf.Variable], **kwargs: Any
+    ) -> tf.Variable:
         return self._variables.create(next_creator, **kwargs)
 
-    def _validate_colocate_with_variable(self, variable: Any) -> None:
+    def _validate_colocate_with_variable(self, variable: tf.Variable) -> None:
         if not self.variable_created_in_scope(variable):
             raise ValueError(
                 f"Variable {variable.name!r} was not created in this strategy's scope. Create "
                 "the model inside `with strategy.scope():`."
             )
 
-    def variable_created_in_scope(self, v: Any) -> bool:
+    def variable_created_in_scope(self, v: tf.Variable) -> bool:
+        """Returns whether `v`, or the variable that it is a component of, is this strategy's."""
         v = container_of(unwrapped(v))
         return getattr(v, "_distribute_strategy", None) is self._container_strategy()
 
@@ -102,45 +124,56 @@ class Extended(tf.distribute.StrategyExtended):
         """Returns the distributed variable of which `value` is a component, or else `value`."""
         return container_of(value)
 
-    def read_var(self, variable: Any) -> tf.Tensor:
+    def read_var(self, variable: tf.Variable) -> tf.Tensor:
         """Returns a variable's value, which for a sync-on-read one is that of all replicas."""
         return tf.identity(variable)
 
-    def _update(self, var: Any, fn: Callable[..., Any], args: Any, kwargs: Any, group: bool) -> Any:
-        if any(isinstance(leaf, PerReplica) for leaf in tf.nest.flatten((args, kwargs))):
-            raise TypeError(
-                "extended.update was given a PerReplica, so the variable's copies would drift "
-                "apart. Pass the result of extended.reduce_to instead."
-            )
-        parts = _components(var)
+    def _update(
+        self, var: tf.Variable, fn: Callable[..., Any], args: Args, kwargs: Kwargs, group: bool
+    ) -> Any:
+        return updates.update_all(var, fn, args, kwargs, group)
+
+    def non_slot_devices(self, var_list: Sequence[tf.Variable]) -> tuple[str, ...]:
+        """Returns the devices of a `tf.compat.v1.train` optimizer's own state: all of them."""
+        return self.worker_devices
+
+    def update_non_slot(
+        self,
+        colocate_with: Sequence[str],
+        fn: Callable[..., Any],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+        group: bool = True,
+    ) -> Any:
+        """Calls `fn` on each device, where every variable stands for its component there."""
+        _tf.distribute_lib._require_cross_replica_or_default_context_extended(self)
         results = []
-        for index, part in enumerate(parts):
-            with tf.device(part.device):
-                results.append(_apply(index, part, fn, args, kwargs))
-        if not group:
-            return tf.nest.map_structure(lambda *versions: versions, *results)
-        return tf.nest.map_structure(_grouped, *results)
+        with self._container_strategy().scope():
+            for index, device in enumerate(self.worker_devices):
+                with tf.device(device):
+                    results.append(updates.update_one(index, fn, args, kwargs or {}))
+        return updates.merged(results, group)
 
     def _replica_ctx_update(
         self,
-        var: Any,
+        var: tf.Variable,
         fn: Callable[..., Any],
-        args: Any = (),
-        kwargs: Any = None,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
         group: bool = True,
     ) -> Any:
         context = current_replica()
         if context is None:
             raise ValueError("This update can only be made inside strategy.run.")
-        parts = _components(var)
+        parts = updates.components(var)
         if len(parts) != len(self.worker_devices):
             self._validate_colocate_with_variable(var)
-        return _apply(context.index, parts[context.index], fn, args, kwargs or {})
+        return updates.update_one(context.index, fn, (parts[context.index], *args), kwargs or {})
 
     # Running
 
     def call_for_each_replica(
-        self, fn: Callable[..., Any], args: Any = (), kwargs: Any = None
+        self, fn: Callable[..., Any], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         """Runs `fn` once on each local replica. `strategy.run` is the usual way to call this."""
         _tf.distribute_lib._require_cross_replica_or_default_context_extended(self)
@@ -198,12 +231,17 @@ class Extended(tf.distribute.StrategyExtended):
 
     # Moving values
 
-    def reduce_to(self, reduce_op: Any, value: Any, destinations: Any, options: Any = None) -> Any:
+    def reduce_to(
+        self, reduce_op: ReduceOp, value: Any, destinations: Destinations, options: Options = None
+    ) -> Any:
         """Reduces `value` over all replicas, and returns it as a Mirrored on `destinations`."""
         return self.batch_reduce_to(reduce_op, [(value, destinations)], options)[0]
 
     def batch_reduce_to(
-        self, reduce_op: Any, value_destination_pairs: Sequence[Any], options: Any = None
+        self,
+        reduce_op: ReduceOp,
+        value_destination_pairs: Sequence[tuple[Any, Destinations]],
+        options: Options = None,
     ) -> list[Any]:
         """Does `reduce_to` for each pair, in one exchange."""
         _tf.distribute_lib._require_cross_replica_or_default_context_extended(self)
@@ -218,11 +256,11 @@ class Extended(tf.distribute.StrategyExtended):
         ]
 
     def _gather_to_implementation(
-        self, value: Any, destinations: Any, axis: int, options: Any
+        self, value: Any, destinations: Destinations, axis: int, options: Options
     ) -> Any:
         return self._reductions.place(self._reductions.gather(value, axis, options), destinations)
 
-    def broadcast_to(self, tensor: Any, destinations: Any = None) -> Any:
+    def broadcast_to(self, tensor: Any, destinations: Destinations = None) -> Any:
         """Returns a Mirrored with a copy of this worker's `tensor` on each of `destinations`."""
         _tf.distribute_lib._require_cross_replica_or_default_context_extended(self)
         if isinstance(tensor, PerReplica):
@@ -235,12 +273,16 @@ class Extended(tf.distribute.StrategyExtended):
 
     # Input
 
-    def _experimental_distribute_dataset(self, dataset: tf.data.Dataset, options: Any) -> Any:
+    def _experimental_distribute_dataset(
+        self, dataset: tf.data.Dataset, options: tf.distribute.InputOptions | None
+    ) -> tf.distribute.DistributedDataset:
         return inputs.distribute(dataset, self._communicator, options)
 
     def _distribute_datasets_from_function(
-        self, dataset_fn: Callable[..., Any], options: Any
-    ) -> Any:
+        self,
+        dataset_fn: Callable[[tf.distribute.InputContext], tf.data.Dataset],
+        options: tf.distribute.InputOptions | None,
+    ) -> tf.distribute.DistributedDataset:
         return inputs.from_function(dataset_fn, self._communicator, options)
 
     def _experimental_distribute_values_from_function(self, value_fn: Callable[..., Any]) -> Any:
@@ -276,22 +318,3 @@ def _python_function(function: Any) -> Callable[..., Any]:
     if not function._autograph:
         return function.python_function
     return _tf.autograph_api.convert(recursive=True)(function.python_function)
-
-
-def _components(variable: Any) -> Sequence[Any]:
-    variable = unwrapped(variable)
-    return variable.values if isinstance(variable, (DistributedVariable, Mirrored)) else (variable,)
-
-
-def _apply(index: int, part: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    with _tf.distribute_lib.UpdateContext(index):
-        return fn(part, *select_replica(index, args), **select_replica(index, kwargs))
-
-
-def _grouped(*versions: Any) -> Any:
-    """Returns one result that, once used, means that every component has been updated."""
-    if versions[0] is None:
-        return None
-    if isinstance(versions[0], tf.Operation):
-        return tf.group(versions)
-    return Mirrored([tf.convert_to_tensor(v) if tf.is_tensor(v) else v for v in versions])

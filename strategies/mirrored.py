@@ -1,9 +1,11 @@
 """Training on several devices of one machine."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
+
+import tensorflow as tf
 
 from strategies.base import SynchronousStrategy
+from strategies.cluster.devices import Device
 from strategies.collectives.host import Workers
 from strategies.health.timeout import resolve_timeout
 
@@ -11,16 +13,26 @@ from strategies.health.timeout import resolve_timeout
 class MirroredStrategy(SynchronousStrategy):
     """Keeps a copy of every variable on each device, and gives the result of one device.
 
+    That holds for Keras's `fit`, `evaluate` and `predict`, apart from unsynchronised batch
+    normalisation and the random numbers drawn. A function given to `run` sees one replica's rows.
+
     Args:
         devices: Names such as `["GPU:0", "GPU:1"]`. By default every GPU, or else one CPU.
+            Naming `CPU:1` or higher makes virtual CPUs, if TensorFlow has run nothing yet.
         cross_device_ops: How to sum. By default NCCL between GPUs, and else on one device.
         sync_batch_norm: Whether every batch normalisation uses the whole batch's statistics.
+
+    >>> strategy = MirroredStrategy(["CPU:0", "CPU:1"])
+    >>> with strategy.scope():
+    ...     weight = tf.Variable(1.0)
+    >>> [device[-5:] for device in weight.devices]
+    ['CPU:0', 'CPU:1']
     """
 
     def __init__(
         self,
-        devices: Sequence[Any] | None = None,
-        cross_device_ops: Any = None,
+        devices: Iterable[Device] | None = None,
+        cross_device_ops: tf.distribute.CrossDeviceOps | None = None,
         *,
         sync_batch_norm: bool = False,
     ) -> None:

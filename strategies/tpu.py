@@ -1,15 +1,19 @@
 """`TPUStrategy`: TensorFlow's own TPU strategy, holding this library's variables."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 import tfdist_values
+from strategies.cluster.devices import Destinations, copy_to, devices_of
+from strategies.collectives.cross_device_ops import Options
 from strategies.runtime import versions
 from strategies.runtime.unwrapping import container_of
+from strategies.variables import updates
+from strategies.variables.creation import create_variable
 from tfdist_values import _context, _tf
-from tfdist_values._autograph import unconverted
 
 _OUR_VALUES = (tfdist_values.PerReplica, tfdist_values.Mirrored, tfdist_values.DistributedVariable)
 
@@ -21,47 +25,40 @@ class _TPUExtended(_tf.tpu_strategy.TPUExtended):
             return super()._create_variable(next_creator, **kwargs)
         kwargs.pop("skip_mirrored_creator", None)
         kwargs.pop("custom_tpu_variable_creator", None)
-        neighbour = kwargs.pop("colocate_with", None)
+        neighbour = kwargs.get("colocate_with")
         devices = self.worker_devices if neighbour is None else neighbour.devices
-
-        synchronization = kwargs.get("synchronization")
-        if synchronization == tf.VariableSynchronization.NONE:
-            raise ValueError(
-                f"Variable {kwargs.get('name')!r} has synchronization NONE, which a strategy "
-                "cannot honour. Use ON_WRITE or ON_READ, or create it outside the scope."
-            )
-        on_read = synchronization == tf.VariableSynchronization.ON_READ
-        kind = tfdist_values.SyncOnReadVariable if on_read else tfdist_values.MirroredVariable
-        strategy = self._container_strategy()
-        with _tf.record.stop_recording():
-            return kind(
-                _create_components(next_creator, devices, kwargs),
-                aggregation=kwargs.get("aggregation") or tf.VariableAggregation.NONE,
-                strategy=strategy,
-                enable_packed_handle=strategy._enable_packed_variable_in_eager_mode,
-            )
+        packed = self._container_strategy()._enable_packed_variable_in_eager_mode
+        return create_variable(next_creator, devices, kwargs, enable_packed_handle=packed)[0]
 
     def _update(
         self, var: tf.Variable, fn: Callable[..., Any], args: Any, kwargs: Any, group: bool
     ) -> Any:
         if _context.enclosing_tpu_context() is not None:
             return super()._update(var, fn, args, kwargs, group)
-        results = []
-        for index, component in enumerate(self._local_results(var)):
-            own_args, own_kwargs = tfdist_values.select_replica(index, (args, kwargs))
-            with tf.device(component.device), _tf.distribute_lib.UpdateContext(index):
-                results.append(fn(component, *own_args, **own_kwargs))
-        return tfdist_values.regroup(results, tfdist_values.Mirrored) if group else tuple(results)
+        return updates.update_all(var, fn, args, kwargs, group)
 
-    def _reduce_to(self, reduce_op: Any, value: Any, destinations: Any, options: Any) -> Any:
-        on_host = _context.enclosing_tpu_context() is None
-        if on_host and isinstance(value, _OUR_VALUES):
-            # TensorFlow would take one of ours for a value that is the same on every replica.
+    def _reduce_to(
+        self,
+        reduce_op: tf.distribute.ReduceOp,
+        value: Any,
+        destinations: Destinations,
+        options: Options,
+    ) -> Any:
+        if _context.enclosing_tpu_context() is not None:
+            return super()._reduce_to(reduce_op, value, destinations, options)
+        # TensorFlow would take one of ours for a value that is on one device.
+        if isinstance(value, _OUR_VALUES):
             value = self._as_stock_value(value)
-        return super()._reduce_to(reduce_op, value, destinations, options)
+        if not isinstance(destinations, _OUR_VALUES):
+            return super()._reduce_to(reduce_op, value, destinations, options)
+        devices = devices_of(destinations, self.worker_devices)
+        total = super()._reduce_to(reduce_op, value, devices[0], options)
+        if len(devices) == 1 or not tf.is_tensor(total):
+            return total
+        return tfdist_values.Mirrored([copy_to(device, total) for device in devices])
 
     def _gather_to_implementation(
-        self, value: Any, destinations: Any, axis: int, options: Any
+        self, value: Any, destinations: Destinations, axis: int, options: Options
     ) -> Any:
         if isinstance(value, _OUR_VALUES):
             value = self._as_stock_value(value)
@@ -78,29 +75,13 @@ class _TPUExtended(_tf.tpu_strategy.TPUExtended):
         return container_of(value)
 
 
-def _create_components(
-    next_creator: Callable[..., tf.Variable], devices: Sequence[str], options: dict[str, Any]
-) -> list[tf.Variable]:
-    options = {**options, "caching_device": None}
-    if callable(options["initial_value"]):
-        # Once, so that a random initializer gives every core the same value.
-        with tf.init_scope(), tf.device(devices[0]):
-            options["initial_value"] = options["initial_value"]()
-    components: list[tf.Variable] = []
-    for index, device in enumerate(devices):
-        if index:
-            options["name"] = f"{components[0]._shared_name}/replica_{index}/"
-        with tf.device(device):
-            components.append(next_creator(**options))
-    return components
-
-
-@unconverted
 class TPUStrategy(tf.distribute.TPUStrategy):
     """Synchronous training on TPU cores, with `tfdist_values` variables.
 
     Running, input and collectives are TensorFlow's. Inside a replicated computation a variable's
     handle is the replicated one, and while a SavedModel is traced it is the first component's.
+    The support for Keras and the fault checks of the other strategies do not apply, and neither
+    does the result of one device. It has been traced, but has never run on a TPU.
 
     Args:
       tpu_cluster_resolver: Finds the TPU system, which must already be initialised.
@@ -130,6 +111,7 @@ class TPUStrategy(tf.distribute.TPUStrategy):
         # Skips the parent's constructor, whose only work is to build the stock extended object.
         tf.distribute.Strategy.__init__(self, extended)
         self._enable_packed_variable_in_eager_mode = True
+        self._traced_runs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     def run(
         self,
@@ -144,8 +126,11 @@ class TPUStrategy(tf.distribute.TPUStrategy):
         if not any(isinstance(leaf, _OUR_VALUES) for leaf in leaves):
             return super().run(fn, args, kwargs, options)
 
-        # A TPU computation takes tensors, so a variable must reach `fn` through a closure.
         _tf.tpu_strategy.validate_run_function(fn)
+        if tf.executing_eagerly():
+            return self._traced_run(fn, options)(*arguments)
+
+        # A TPU computation takes tensors, so a variable must reach `fn` through a closure.
         converted = tf.__internal__.autograph.tf_convert(
             fn, tf.__internal__.autograph.control_status_ctx()
         )
@@ -155,12 +140,21 @@ class TPUStrategy(tf.distribute.TPUStrategy):
             if not isinstance(leaf, tfdist_values.DistributedVariable)
         }
 
-        @unconverted
         def with_variables(inputs: dict[int, Any]) -> Any:
             merged = [inputs.get(index, leaf) for index, leaf in enumerate(leaves)]
             own_args, own_kwargs = tf.nest.pack_sequence_as(arguments, merged)
             return converted(*own_args, **own_kwargs)
 
-        if tf.executing_eagerly():
-            with_variables = tf.function(with_variables)
         return super().run(with_variables, (fed,), options=options)
+
+    def _traced_run(
+        self, fn: Callable[..., Any], options: tf.distribute.RunOptions | None
+    ) -> Callable[..., Any]:
+        """Returns `run` for `fn` as a `tf.function`, which later calls reuse."""
+        by_options = self._traced_runs.setdefault(fn, {})
+        if options not in by_options:
+            reference: Any = weakref.ref(fn)
+            by_options[options] = tf.function(
+                lambda args, kwargs: self.run(reference(), args, kwargs, options), autograph=False
+            )
+        return by_options[options]

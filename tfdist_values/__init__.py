@@ -1,5 +1,6 @@
 """Values and variables that have one component for each replica."""
 
+from tfdist_values import _autograph
 from tfdist_values._containers import Mirrored, MirroredSpec, PerReplica, PerReplicaSpec
 from tfdist_values._mirrored_variable import MirroredVariable, MirroredVariableSpec
 from tfdist_values._structure import regroup, select_replica
@@ -20,3 +21,6 @@ __all__ = [
     "regroup",
     "select_replica",
 ]
+
+# `strategies` imports no TensorFlow until it is used, and then it imports this package.
+_autograph.exclude("tfdist_values", "strategies")

@@ -1,20 +1,13 @@
-"""Keeps AutoGraph from rewriting this package when user code calls into it."""
-
-import inspect
-from typing import TypeVar
+"""Keeps AutoGraph from rewriting this library as if it were the user's step."""
 
 from tfdist_values import _tf
 
-_T = TypeVar("_T")
 
+def exclude(*packages: str) -> None:
+    """Makes AutoGraph call the functions of `packages` as they are written.
 
-def unconverted(target: _T) -> _T:
-    """Marks a function, or every method that a class defines, to be called as it is written.
-
-    Unlike `do_not_convert` this adds no wrapper, so it costs nothing on each call.
+    Unlike `do_not_convert` this wraps nothing, so a call costs no more, and no function can be
+    forgotten. Users' code, even in a subclass of ours, is converted as ever.
     """
-    members = vars(target).values() if inspect.isclass(target) else [target]
-    for member in members:
-        if inspect.isfunction(member):
-            _tf.autograph_api.autograph_artifact(member)
-    return target
+    config = _tf.autograph_config
+    config.CONVERSION_RULES = (*map(config.DoNotConvert, packages), *config.CONVERSION_RULES)

@@ -2,13 +2,12 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist_values import _context, _devices, _tf
-from tfdist_values._autograph import unconverted
 
 
 def _device_of(component: Any) -> str | None:
@@ -73,7 +72,6 @@ class _ContainerSpec(tf.TypeSpec):
         return [leaf for leaf in super()._to_tensor_list(value) if leaf is not None]
 
 
-@unconverted
 class _Container(tf.distribute.DistributedValues, _tf.composite_tensor.CompositeTensor):
     _spec_class: ClassVar[type[_ContainerSpec]]
 
@@ -93,7 +91,11 @@ class _Container(tf.distribute.DistributedValues, _tf.composite_tensor.Composite
         return tuple(_device_of(value) for value in self._values)
 
     def get(self, device: str | tf.DeviceSpec | tf.config.LogicalDevice) -> Any:
-        """The component on `device`, whose name may be partial, such as "CPU:1"."""
+        """Returns the component on `device`, whose name may be partial, such as "CPU:1".
+
+        Raises:
+          ValueError: If there is none.
+        """
         if isinstance(device, tf.DeviceSpec):
             device = device.to_string()
         name = getattr(device, "name", device)
@@ -127,7 +129,12 @@ class _Container(tf.distribute.DistributedValues, _tf.composite_tensor.Composite
 
 @_tf.type_spec_registry.register("tfdist_values.PerReplicaSpec")
 class PerReplicaSpec(_ContainerSpec):
-    """The type of a `PerReplica`: `PerReplicaSpec(spec_of_replica_0, spec_of_replica_1, ...)`."""
+    """The type of a `PerReplica`: `PerReplicaSpec(spec_of_replica_0, spec_of_replica_1, ...)`.
+
+    >>> any_length = PerReplicaSpec(tf.TensorSpec([None]), tf.TensorSpec([None]))
+    >>> any_length.is_compatible_with(PerReplica([tf.ones([2]), tf.ones([3])]))
+    True
+    """
 
     __slots__ = ()
 
@@ -138,7 +145,12 @@ class PerReplicaSpec(_ContainerSpec):
 
 @_tf.type_spec_registry.register("tfdist_values.MirroredSpec")
 class MirroredSpec(_ContainerSpec):
-    """The type of a `Mirrored`: `MirroredSpec(spec_of_copy_0, spec_of_copy_1, ...)`."""
+    """The type of a `Mirrored`: `MirroredSpec(spec_of_copy_0, spec_of_copy_1, ...)`.
+
+    >>> scalars = MirroredSpec(tf.TensorSpec([]), tf.TensorSpec([]))
+    >>> scalars.is_compatible_with(Mirrored([tf.ones([]), tf.ones([])]))
+    True
+    """
 
     __slots__ = ()
 
@@ -148,21 +160,49 @@ class MirroredSpec(_ContainerSpec):
 
 
 class PerReplica(_Container):
-    """A different value on each replica: tensors of any kind and shape, nests or plain objects."""
+    """A different value on each replica of this worker.
+
+    Inside `strategy.run` it converts to that replica's part. Anywhere else it is not a tensor.
+
+    Args:
+      values: One for each local replica: tensors of any kind and shape, nests or plain objects.
+        One that holds plain objects cannot enter or leave a `tf.function`.
+
+    >>> rows = PerReplica([tf.ones([2]), tf.ones([3])])
+    >>> [len(part) for part in rows.values]
+    [2, 3]
+    """
 
     _spec_class = PerReplicaSpec
 
-    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> NoReturn:
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
+        replica, strategy = _context.current_replica(), tf.distribute.get_strategy()
+        # A step that sees the whole batch counts as one replica, and has no part of its own.
+        if replica is not None and (
+            len(strategy.extended.worker_devices) == len(self._values)
+            and len(self._values) <= strategy.num_replicas_in_sync
+        ):
+            return tf.convert_to_tensor(self._values[replica], dtype=dtype, name=name)
         raise ValueError(
-            "A PerReplica holds a different value for each replica, so it is not one tensor. "
-            "Combine it with strategy.reduce or strategy.gather, pass it to strategy.run as an "
-            "argument, or take the parts from `.values`."
+            "A PerReplica holds a different value for each replica, so it is one tensor only in "
+            "a replica of its strategy. Combine it with strategy.reduce or strategy.gather, use "
+            "it inside strategy.run, or take the parts from `.values`."
         )
 
 
-@unconverted
 class Mirrored(_Container):
-    """Equal copies of one value on several devices. Acts as the copy that is nearest."""
+    """Equal copies of one value on several devices, which act as one tensor.
+
+    Operators, indexing, attributes and conversion go to the copy of the replica in progress, else
+    to that on the current device, else to the first.
+
+    Args:
+      values: The copies. Nothing checks that they are equal.
+
+    >>> total = Mirrored([tf.constant([1, 2]), tf.constant([1, 2])])
+    >>> (total * 2).numpy().tolist(), int(total[1]), total.shape.as_list()
+    ([2, 4], 2, [2])
+    """
 
     _spec_class = MirroredSpec
     # Makes `array + mirrored` call our operator instead of NumPy's.
@@ -189,8 +229,14 @@ class Mirrored(_Container):
     def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
         return tf.convert_to_tensor(self._nearest(), dtype=dtype, name=name)
 
-    def __getitem__(self, index: Any) -> Any:
-        return self._nearest()[index]
+    def __getattr__(self, name: str) -> Any:
+        # TensorFlow tells kinds of objects apart by their private attributes.
+        if name.startswith("_"):
+            raise AttributeError(f"'Mirrored' object has no attribute {name!r}")
+        return getattr(self._nearest(), name)
+
+    def __format__(self, specification: str) -> str:
+        return format(self._nearest(), specification) if specification else str(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.numpy(), dtype=dtype)
@@ -205,26 +251,16 @@ def _on_nearest(function: Callable[..., Any], *, reflected: bool = False) -> Cal
 
 
 def _define_operators() -> None:
-    for name in [
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "matmul",
-        "and",
-        "or",
-        "xor",
-    ]:
+    arithmetic = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
+    for name in [*arithmetic, "and", "or", "xor"]:
         function = getattr(operator, f"__{name}__")
         setattr(Mirrored, f"__{name}__", _on_nearest(function))
         setattr(Mirrored, f"__r{name}__", _on_nearest(function, reflected=True))
-    for name in ["lt", "le", "gt", "ge", "neg", "abs", "invert"]:
+    # Set on the finished class, `__eq__` leaves it hashable by identity.
+    for name in ["eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert", "getitem", "index"]:
         setattr(Mirrored, f"__{name}__", _on_nearest(getattr(operator, name)))
-    for scalar in (bool, int, float):
-        setattr(Mirrored, f"__{scalar.__name__}__", _on_nearest(scalar))
+    for builtin in (bool, int, float, complex, len, iter):
+        setattr(Mirrored, f"__{builtin.__name__}__", _on_nearest(builtin))
 
 
 _define_operators()

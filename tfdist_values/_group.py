@@ -5,6 +5,8 @@ from typing import Any, Protocol, TypeAlias
 
 import tensorflow as tf
 
+from tfdist_values import _context
+
 Aggregation: TypeAlias = tf.VariableAggregation
 
 
@@ -30,7 +32,7 @@ class ReplicaGroup(Protocol):
         """Outside a replica: one tensor over all workers, from one for each local component."""
 
     def read_total(self, variable: Any) -> tf.Tensor:
-        """Outside a replica: the value of a sync-on-read variable."""
+        """The value of a sync-on-read variable. Inside a replica, all replicas call this."""
 
     def read_for_saving(self, variable: Any) -> tf.Tensor:
         """`read_total` for a checkpoint, which one worker may be writing alone."""
@@ -59,7 +61,10 @@ class LocalGroup:
         return context.all_reduce(aggregation.name, value)
 
     def _combine_slices(
-        self, context: Any, aggregation: Aggregation, slices: tf.IndexedSlices
+        self,
+        context: tf.distribute.ReplicaContext,
+        aggregation: Aggregation,
+        slices: tf.IndexedSlices,
     ) -> tf.IndexedSlices:
         rows = context.all_gather(slices.values, axis=0)
         indices = context.all_gather(slices.indices, axis=0)
@@ -77,6 +82,8 @@ class LocalGroup:
         return total / len(values) if aggregation == Aggregation.MEAN else total
 
     def read_total(self, variable: Any) -> tf.Tensor:
+        if _context.wants_totals():
+            return self.combine_in_replica(variable.aggregation, variable._read_component())
         values = []
         for component in variable._values:
             with tf.device(component.device):

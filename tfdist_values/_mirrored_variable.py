@@ -4,8 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfdist_values import _tf
-from tfdist_values._autograph import unconverted
+from tfdist_values import _context, _tf
 from tfdist_values._group import Aggregation
 from tfdist_values._synced_variable import SyncedVariable, SyncedVariableSpec
 from tfdist_values._writes import Effect, Target, Write
@@ -15,14 +14,21 @@ _FIRST = Aggregation.ONLY_FIRST_REPLICA
 
 @_tf.type_spec_registry.register("tfdist_values.MirroredVariableSpec")
 class MirroredVariableSpec(SyncedVariableSpec):
-    """The type of a `MirroredVariable`."""
+    """The type of a `MirroredVariable`.
+
+    In an `input_signature` it stands for the one variable that it was taken from.
+
+    >>> variable = MirroredVariable([tf.Variable(1.0), tf.Variable(1.0)])
+    >>> spec = tf.type_spec_from_value(variable)
+    >>> type(spec).__name__, spec.num_components
+    ('MirroredVariableSpec', 2)
+    """
 
     @property
     def value_type(self) -> type["MirroredVariable"]:
         return MirroredVariable
 
 
-@unconverted
 class MirroredVariable(SyncedVariable):
     """A variable with an equal copy on every replica. Reading it exchanges nothing.
 
@@ -36,6 +42,11 @@ class MirroredVariable(SyncedVariable):
       group: Reaches the other replicas. By default `variables` are all that there are.
       strategy: The strategy that owns the variable.
       enable_packed_handle: Feed TPU computations one packed handle.
+
+    >>> weight = MirroredVariable([tf.Variable(1.0), tf.Variable(1.0)])
+    >>> _ = weight.assign_add(2.0)
+    >>> [float(copy) for copy in weight.values]
+    [3.0, 3.0]
     """
 
     _spec_class = MirroredVariableSpec
@@ -43,6 +54,9 @@ class MirroredVariable(SyncedVariable):
 
     def _write_outside_replica(self, write: Write) -> Any:
         return self._write_components(write, write.for_each_component(self))
+
+    def _can_export(self, write: Write) -> bool:
+        return write.effect is Effect.SET and _context.saving_every_copy()
 
     def _write_in_replica(self, write: Write) -> Any:
         if self._aggregation == Aggregation.NONE:

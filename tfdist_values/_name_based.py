@@ -22,14 +22,16 @@ def install() -> None:
     @functools.wraps(restore_one)
     def restore(self: Any, restored_tensors: Sequence[tf.Tensor], restored_shapes: Any) -> Any:
         variable = self.op
-        if not hasattr(variable, "_shares"):
+        if not hasattr(variable, "_component_values"):
             return restore_one(self, restored_tensors, restored_shapes)
         value = restored_tensors[0]
         if restored_shapes is not None:
             value = tf.reshape(value, restored_shapes[0])
         writes = [
-            restore_one(saveable(component, "", self.name), [share], None)
-            for component, share in zip(variable.values, variable._shares(value), strict=True)
+            restore_one(saveable(component, "", self.name), [part], None)
+            for component, part in zip(
+                variable.values, variable._component_values(value), strict=True
+            )
         ]
         return None if tf.executing_eagerly() else tf.group(writes)
 

@@ -10,16 +10,21 @@ from typing import Any
 import tensorflow as tf
 
 from tfdist_values import _tf
-from tfdist_values._autograph import unconverted
 from tfdist_values._containers import Mirrored, PerReplica
 from tfdist_values._variable import DistributedVariable
 
 
-@unconverted
 def select_replica(replica_id: int, structure: Any) -> Any:
-    """`structure` with each distributed value replaced by its component for one local replica.
+    """Returns `structure` with each distributed value replaced by one replica's component.
 
     Distributed variables stay whole, because they pick their own component when they are used.
+
+    Args:
+      replica_id: The replica's position on this worker, not in the whole job.
+      structure: Any nest.
+
+    >>> select_replica(1, {"x": PerReplica([3, 4]), "y": 5})
+    {'x': 4, 'y': 5}
     """
     kind = type(structure)
     if kind is tuple or kind is list:
@@ -46,7 +51,6 @@ def _select_component(replica_id: int, value: Any) -> Any:
     )
 
 
-@unconverted
 def regroup(
     values: Sequence[Any], wrap: Callable[[Any], Any] = PerReplica, always_wrap: bool = False
 ) -> Any:
@@ -60,6 +64,9 @@ def regroup(
 
     Returns:
       The common structure. A distributed variable stands for itself and for its components.
+
+    >>> regroup([{"x": 3}, {"x": 4}])["x"].values
+    (3, 4)
     """
     if len(values) == 0:
         raise ValueError("regroup needs one value for each replica, got none.")

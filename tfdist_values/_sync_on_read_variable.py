@@ -6,7 +6,6 @@ from typing import Any
 import tensorflow as tf
 
 from tfdist_values import _context, _tf
-from tfdist_values._autograph import unconverted
 from tfdist_values._group import Aggregation
 from tfdist_values._synced_variable import SyncedVariable, SyncedVariableSpec
 from tfdist_values._writes import Effect, Write
@@ -14,19 +13,28 @@ from tfdist_values._writes import Effect, Write
 
 @_tf.type_spec_registry.register("tfdist_values.SyncOnReadVariableSpec")
 class SyncOnReadVariableSpec(SyncedVariableSpec):
-    """The type of a `SyncOnReadVariable`."""
+    """The type of a `SyncOnReadVariable`.
+
+    In an `input_signature` it stands for the one variable that it was taken from.
+
+    >>> variable = SyncOnReadVariable([tf.Variable(1.0), tf.Variable(1.0)])
+    >>> spec = tf.type_spec_from_value(variable)
+    >>> type(spec).__name__, spec.num_components
+    ('SyncOnReadVariableSpec', 2)
+    """
 
     @property
     def value_type(self) -> type["SyncOnReadVariable"]:
         return SyncOnReadVariable
 
 
-@unconverted
 class SyncOnReadVariable(SyncedVariable):
     """A variable, such as a metric's total, that replicas update without any exchange.
 
     In a replica it is that replica's component. Outside, its value is all the components combined
     by `aggregation`, and a write changes that value as it would change a plain variable's.
+    Under TensorFlow's `variable_sync_on_read_context` a replica reads the combined value too.
+    Reading that value is a collective, which every worker must join.
 
     Args:
       variables: This worker's components.
@@ -34,6 +42,10 @@ class SyncOnReadVariable(SyncedVariable):
       group: Reaches the other replicas. By default `variables` are all that there are.
       strategy: The strategy that owns the variable.
       enable_packed_handle: Feed TPU computations one packed handle.
+
+    >>> parts = [tf.Variable(1), tf.Variable(2)]
+    >>> int(SyncOnReadVariable(parts, aggregation=tf.VariableAggregation.SUM))
+    3
     """
 
     _spec_class = SyncOnReadVariableSpec
@@ -44,11 +56,18 @@ class SyncOnReadVariable(SyncedVariable):
         self._group.before_use(self)
 
     def _reads_one_component(self) -> bool:
-        return (
-            _context.current_replica() is not None
-            or _tf.save_context.in_save_context()
-            or _context.enclosing_tpu_context() is not None
-        )
+        if _context.saving_one_copy():
+            return True
+        in_replica = _context.current_replica() is not None or _context.enclosing_tpu_context()
+        return bool(in_replica) and not _context.wants_totals()
+
+    def _read_component(self) -> tf.Tensor:
+        """The part of the replica in progress, even where a read would give the total."""
+        return super()._read_variable_op()
+
+    def _exports_all_handles(self) -> bool:
+        # The mean of equal copies, like the first of them, is that copy.
+        return self._aggregation in (Aggregation.MEAN, Aggregation.ONLY_FIRST_REPLICA)
 
     def _check_readable(self) -> None:
         if self._aggregation == Aggregation.NONE:
@@ -63,7 +82,8 @@ class SyncOnReadVariable(SyncedVariable):
             return super()._read_variable_op(no_copy)
         self._check_readable()
         self._prepare()
-        self._forbid_export()
+        if not self._exports_all_handles():
+            self._forbid_export()
         return self._group.read_total(self)
 
     def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
@@ -77,6 +97,8 @@ class SyncOnReadVariable(SyncedVariable):
         return tf.gather_nd(self.value(), indices, name=name)
 
     def _write_in_replica(self, write: Write) -> Any:
+        if len(self._values) > 1 and self._exports_all_handles():
+            self._forbid_export()
         return write.apply(self)
 
     def _write_outside_replica(self, write: Write) -> Any:
@@ -96,7 +118,7 @@ class SyncOnReadVariable(SyncedVariable):
         """A sum is kept whole on the first replica: divided among all, integers would round."""
         return self._aggregation == Aggregation.SUM and self._group.first_replica + index > 0
 
-    def _shares(self, value: tf.Tensor) -> Sequence[tf.Tensor]:
+    def _component_values(self, value: tf.Tensor) -> Sequence[tf.Tensor]:
         indices = range(len(self._values))
         return [tf.zeros_like(value) if self._holds_zero(index) else value for index in indices]
 

@@ -1,4 +1,4 @@
-"""What mirrored and sync-on-read variables share: which components a write must reach."""
+"""What mirrored and sync-on-read variables have in common: which components a write must reach."""
 
 import weakref
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,6 @@ from typing import Any
 import tensorflow as tf
 
 from tfdist_values import _context, _tf
-from tfdist_values._autograph import unconverted
 from tfdist_values._group import Aggregation, LocalGroup, ReplicaGroup
 from tfdist_values._variable import DistributedVariable
 from tfdist_values._variable_types import VariableSpecBase
@@ -20,7 +19,6 @@ class SyncedVariableSpec(VariableSpecBase):
         return {**self._options, "aggregation": self.aggregation}
 
 
-@unconverted
 class SyncedVariable(WriteMethods, DistributedVariable):
     """A distributed variable whose components together stand for one value."""
 
@@ -82,7 +80,7 @@ class SyncedVariable(WriteMethods, DistributedVariable):
 
     def _write(self, write: Write) -> Any:
         self._prepare()
-        if _tf.save_context.in_save_context():
+        if _context.saving_one_copy():
             return write.apply(self)
         if _context.enclosing_tpu_context() is not None:
             # In a merge_call the value is already the same on every core.
@@ -119,7 +117,8 @@ class SyncedVariable(WriteMethods, DistributedVariable):
 
     def _write_components(self, write: Write, parts: Sequence[Write | None]) -> Any:
         """Applies each part of `write` on its component's device, skipping those that are None."""
-        self._forbid_export()
+        if not self._can_export(write):
+            self._forbid_export()
         results = []
         for component, part in zip(self._values, parts, strict=True):
             if part is not None:
@@ -135,10 +134,19 @@ class SyncedVariable(WriteMethods, DistributedVariable):
         done = tf.group([getattr(result, "op", result) for result in results])
         return WriteResult(self, done) if wants_value else done
 
+    def _can_export(self, write: Write) -> bool:
+        """Whether `write` to every component stays right when loading makes them one variable."""
+        return False
+
     def _forbid_export(self) -> None:
-        """Keeps a trace that uses every component out of a SavedModel, which has only one."""
+        """Keeps a trace that uses every component out of a SavedModel, which loads only one."""
         if self._group.num_replicas > 1 and tf.inside_function():
+            remedy = (
+                "Save it without EXPAND_DISTRIBUTED_VARIABLES."
+                if _context.saving_every_copy()
+                else "Save the tf.function itself, with an input_signature, so that it is traced "
+                "for saving."
+            )
             _tf.ops.get_default_graph().mark_as_unsaveable(
-                f"This concrete function uses every replica's copy of {self.name!r}. Save the "
-                "tf.function itself, with an input_signature, so that it is traced for saving."
+                f"This concrete function uses every replica's copy of {self.name!r}. {remedy}"
             )

@@ -38,6 +38,7 @@ try:
     )
     from tensorflow.python.saved_model import save_context
     from tensorflow.python.trackable import base as trackable
+    from tensorflow.python.trackable import resource as trackable_resource
     from tensorflow.python.training.saving import saveable_object_util
     from tensorflow.python.util import tf_stack
 except ImportError as error:

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, NoReturn
 import tensorflow as tf
 
 from tfdist_values import _context, _devices, _name_based, _tf
-from tfdist_values._autograph import unconverted
 from tfdist_values._variable_types import ArgumentType, VariableSpecBase
 
 _variables = _tf.resource_variable_ops
@@ -17,14 +16,21 @@ _VALUE_KEY = _tf.trackable.VARIABLE_VALUE_KEY
 
 @_tf.type_spec_registry.register("tfdist_values.DistributedVariableSpec")
 class DistributedVariableSpec(VariableSpecBase):
-    """The type of a `DistributedVariable`."""
+    """The type of a `DistributedVariable`.
+
+    In an `input_signature` it stands for the one variable that it was taken from.
+
+    >>> variable = DistributedVariable([tf.Variable(1.0), tf.Variable(1.0)])
+    >>> spec = tf.type_spec_from_value(variable)
+    >>> type(spec).__name__, spec.num_components
+    ('DistributedVariableSpec', 2)
+    """
 
     @property
     def value_type(self) -> type["DistributedVariable"]:
         return DistributedVariable
 
 
-@unconverted
 class DistributedVariable(
     _tf.resource_variable_ops.ResourceVariable, tf.distribute.DistributedValues
 ):
@@ -37,6 +43,11 @@ class DistributedVariable(
     Args:
       variables: The components: plain variables of one shape and dtype.
       enable_packed_handle: Feed TPU computations one packed handle, not one for each component.
+
+    >>> variable = DistributedVariable([tf.Variable(1), tf.Variable(2)])
+    >>> _ = variable.assign_add(10)
+    >>> [int(component) for component in variable.values]
+    [11, 2]
     """
 
     # Deriving from ResourceVariable, and not from its base, is what makes tf.nest, tf.function and
@@ -44,13 +55,13 @@ class DistributedVariable(
 
     is_distributed_variable = True
     _spec_class: ClassVar[type[VariableSpecBase]] = DistributedVariableSpec
-    # Lets a strategy put off setting the initial values until something needs them.
-    _before_eager_use: Callable[[], None] | None = None
 
     def __init__(
         self, variables: Iterable[tf.Variable], *, enable_packed_handle: bool = False
     ) -> None:
         _name_based.install()
+        # Lets a strategy put off setting the initial values until something needs them.
+        self._before_eager_use: Callable[[], None] | None = None
         self._values = _checked_components(variables)
         first = self._values[0]
         _variables.BaseResourceVariable.__init__(
@@ -93,10 +104,14 @@ class DistributedVariable(
         return None if tf.distribute.has_strategy() else replica
 
     def _current_index(self) -> int:
-        if _tf.save_context.in_save_context():
+        if _context.saving_one_copy():
             return 0
         replica = self._own_replica()
         return _devices.index_of_current_device(self._devices) if replica is None else replica
+
+    def _get_on_device_or_primary(self) -> tf.Variable:
+        """The optimizers of `tf.compat.v1.train` ask a slot for its component by this name."""
+        return self.values[self._current_index()]
 
     @property
     def values(self) -> tuple[tf.Variable, ...]:
@@ -113,7 +128,7 @@ class DistributedVariable(
     def handle(self) -> tf.Tensor:
         self._prepare()
         tpu = _context.enclosing_tpu_context()
-        if tpu is None or _tf.save_context.in_save_context():
+        if tpu is None or _context.saving_one_copy():
             return self._values[self._current_index()].handle
         packed = self._packed_handle
         return tpu.get_replicated_var_handle(
@@ -231,7 +246,7 @@ class DistributedVariable(
     def _value_to_save(self) -> tf.Tensor | None:
         return self._values[0]._serialize_to_tensors()[_VALUE_KEY].tensor
 
-    def _shares(self, value: tf.Tensor) -> Sequence[tf.Tensor]:
+    def _component_values(self, value: tf.Tensor) -> Sequence[tf.Tensor]:
         """What each component must hold for the variable as a whole to have `value`."""
         return [value] * len(self._values)
 
@@ -242,10 +257,10 @@ class DistributedVariable(
         return {_VALUE_KEY: read}
 
     def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> tf.Operation | None:
-        shares = self._shares(restored_tensors[_VALUE_KEY])
+        values = self._component_values(restored_tensors[_VALUE_KEY])
         writes = [
-            component._restore_from_tensors({_VALUE_KEY: share})
-            for component, share in zip(self.values, shares, strict=True)
+            component._restore_from_tensors({_VALUE_KEY: value})
+            for component, value in zip(self.values, values, strict=True)
         ]
         return None if tf.executing_eagerly() else tf.group(writes)
 
@@ -258,16 +273,33 @@ class DistributedVariable(
             object_map[self].assign(self._value_to_save())
 
     def _export_to_saved_model_graph(
-        self, object_map: Any, tensor_map: Any, options: Any, **kwargs: Any
+        self, object_map: Any, tensor_map: Any, options: tf.saved_model.SaveOptions, **kwargs: Any
     ) -> list[tf.Tensor]:
-        # The other handles stay unmapped on purpose. Mapped to the one saved variable, they would
-        # make a function that updates every component update it several times.
-        first = self._values[0]
-        handles = first._export_to_saved_model_graph(
-            object_map=object_map, tensor_map=tensor_map, options=options, **kwargs
-        )
+        first, *others = self._values
+        arguments = {"object_map": object_map, "tensor_map": tensor_map, "options": options}
+        handles = first._export_to_saved_model_graph(**arguments, **kwargs)
         object_map[self] = object_map[first]
+        for component in others:
+            if _context.saving_every_copy():
+                handles += component._export_to_saved_model_graph(**arguments, **kwargs)
+            elif self._exports_all_handles():
+                tensor_map[component.handle] = tensor_map[first.handle]
+                handles.append(component.handle)
         return handles
+
+    def _exports_all_handles(self) -> bool:
+        """Whether a saved function may use the one saved variable in place of every component.
+
+        By default not: one that updates every component would update it several times.
+        """
+        return False
+
+    def _write_object_proto(self, proto: Any, options: tf.saved_model.SaveOptions) -> None:
+        super()._write_object_proto(proto, options)
+        for component in self._values if _context.saving_every_copy() else ():
+            proto.variable.experimental_distributed_variable_components.add(
+                name=component.name.partition(":")[0], device=component.device
+            )
 
     def __tf_experimental_restore_capture__(
         self, concrete_function: Any, internal_capture: tf.Tensor

@@ -12,8 +12,8 @@ from tfdist_values import _tf
 class ArgumentType(_tf.resource_variable_ops.VariableSpec):
     """The tracing type of one particular distributed variable in one particular replica.
 
-    TensorFlow shares a trace between variables of one shape and feeds it a single handle. A trace
-    of ours captures the other handles, so sharing it would update another variable's components.
+    TensorFlow reuses a trace for variables of one shape and feeds it a single handle. A trace
+    of ours captures the other handles, so reusing it would update another variable's components.
     """
 
     def __init__(self, variable: Any, alias_id: int | None, place: Hashable = None) -> None:
@@ -55,8 +55,8 @@ class VariableSpecBase(tf.TypeSpec):
 
     def __init__(
         self,
-        shape: Any,
-        dtype: Any,
+        shape: tf.TensorShape | Sequence[int | None] | None,
+        dtype: tf.DType | str,
         num_components: int,
         trainable: bool = True,
         aggregation: tf.VariableAggregation | int = tf.VariableAggregation.NONE,

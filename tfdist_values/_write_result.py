@@ -5,11 +5,9 @@ from typing import Any
 import tensorflow as tf
 
 from tfdist_values import _tf
-from tfdist_values._autograph import unconverted
 from tfdist_values._writes import Write, WriteMethods
 
 
-@unconverted
 class WriteResult(WriteMethods, _tf.resource_variable_ops.BaseResourceVariable):
     """The variable as it is after `op`, which tf.control_dependencies and tf.group can wait for.
 

@@ -8,7 +8,6 @@ from typing import Any
 import tensorflow as tf
 
 from tfdist_values import _tf
-from tfdist_values._autograph import unconverted
 from tfdist_values._containers import Mirrored, PerReplica
 from tfdist_values._structure import select_replica
 
@@ -120,7 +119,6 @@ def _point_writer(method: str, effect: Effect) -> Callable[..., Any]:
     return scatter_nd
 
 
-@unconverted
 class WriteMethods:
     """Turns each writing method of `tf.Variable` into a call of `_write`."""
 

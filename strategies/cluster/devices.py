@@ -1,18 +1,48 @@
-"""Which devices a worker uses."""
+"""Which devices a worker uses, and which ones a value is on."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from strategies.cluster import gpus
+from strategies.runtime.unwrapping import unwrapped
 from tfdist_values import _tf
 
+Device: TypeAlias = str | tf.config.LogicalDevice
+Destinations: TypeAlias = str | tf.Tensor | tf.Variable | tf.distribute.DistributedValues | None
 
-def resolve_devices(devices: Sequence[Any] | None) -> tuple[str, ...]:
+# A higher index is taken for a mistake, as each device costs threads and memory.
+_MOST_VIRTUAL_CPUS = 256
+
+
+def make_virtual_cpus(devices: Iterable[Device] | None) -> None:
+    """Divides the CPU into as many devices as `devices` needs, if that can still be done.
+
+    It cannot once TensorFlow has started, and a division that the program has made is kept.
+    """
+    count = 0
+    for device in devices if isinstance(devices, Iterable) else ():
+        with contextlib.suppress(ValueError, AttributeError, TypeError):  # Reported later.
+            spec = tf.DeviceSpec.from_string(getattr(device, "name", device))
+            if spec.device_type.upper() == "CPU":
+                count = max(count, (spec.device_index or 0) + 1)
+    if not 1 < count <= _MOST_VIRTUAL_CPUS:
+        return
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    if tf.config.get_logical_device_configuration(cpu) is None:
+        with contextlib.suppress(RuntimeError):
+            parts = [tf.config.LogicalDeviceConfiguration()] * count
+            tf.config.set_logical_device_configuration(cpu, parts)
+
+
+def resolve_devices(devices: Iterable[Device] | None) -> tuple[str, ...]:
     """Returns full names. The default is every visible GPU, or else the first CPU."""
+    listed = list(devices) if isinstance(devices, Iterable) and not isinstance(devices, str) else []
+    make_virtual_cpus(listed)
     host = _tf.context.context().host_address_space()
     available = [
         name
@@ -21,7 +51,6 @@ def resolve_devices(devices: Sequence[Any] | None) -> tuple[str, ...]:
     ]
     if devices is None:
         return tuple(name for name in available if is_gpu(name)) or (f"{host}/device:CPU:0",)
-    listed = list(devices) if isinstance(devices, Iterable) and not isinstance(devices, str) else []
     if not listed:
         raise ValueError(
             f"devices must be a non-empty list such as ['GPU:0', 'GPU:1'], not {devices!r}. "
@@ -37,7 +66,8 @@ def resolve_devices(devices: Sequence[Any] | None) -> tuple[str, ...]:
             known = [name.partition("device:")[2] for name in available]
             raise ValueError(
                 f"devices names {device!r}, which is unknown: this process has {known}. For more "
-                "CPUs, call tf.config.set_logical_device_configuration first."
+                "CPUs, make the strategy before TensorFlow's first operation, or call "
+                "tf.config.set_logical_device_configuration before that."
             )
         if name in names:
             raise ValueError(f"devices has a repeated device, {device!r}. Name each one once.")
@@ -45,12 +75,12 @@ def resolve_devices(devices: Sequence[Any] | None) -> tuple[str, ...]:
     return tuple(names)
 
 
-def is_gpu(device: Any) -> bool:
+def is_gpu(device: Device) -> bool:
     return "GPU" in str(getattr(device, "name", device)).upper()
 
 
 def cards(devices: Sequence[str]) -> list[str | None]:
-    """Identifies the card behind each GPU, across hosts. Virtual GPUs share their card's."""
+    """Identifies the card behind each GPU, across hosts. Virtual GPUs have their card's."""
     if not any(map(is_gpu, devices)):
         return [None] * len(devices)
     visible, reachable = os.environ.get("CUDA_VISIBLE_DEVICES"), gpus.uuids()
@@ -61,6 +91,35 @@ def cards(devices: Sequence[str]) -> list[str | None]:
         parts = len(tf.config.get_logical_device_configuration(gpu) or [None])
         by_logical_index += [gpus.identity(name, reachable, socket.gethostname())] * parts
     return [by_logical_index[int(d.rpartition(":")[2])] if is_gpu(d) else None for d in devices]
+
+
+def devices_of(destinations: Destinations, default: Sequence[str]) -> Sequence[str]:
+    """Returns the devices that `destinations` names or is on, with `default` for unknown ones."""
+    destinations = unwrapped(destinations)
+    if destinations is None:
+        return default
+    if isinstance(destinations, str):
+        return (destinations,)
+    if isinstance(destinations, tf.distribute.DistributedValues):
+        # A symbolic tensor often has no device yet.
+        found = [getattr(part, "device", None) for part in destinations.values]
+        return [device or default[i % len(default)] for i, device in enumerate(found)]
+    if hasattr(destinations, "device"):
+        return (destinations.device or default[0],)
+    raise ValueError(
+        "destinations must be a device name, a tensor, a variable or a distributed value, "
+        f"not {destinations!r}."
+    )
+
+
+def copy_to(device: str, value: Any) -> Any:
+    """Returns a nest of tensors, or a variable's value, on `device`."""
+    with tf.device(device):
+        return tf.nest.map_structure(
+            lambda part: None if part is None else tf.identity(part),
+            tf.convert_to_tensor(value) if isinstance(value, tf.Variable) else value,
+            expand_composites=True,
+        )
 
 
 def _in_full(name: str, host: str) -> str:

@@ -3,15 +3,18 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
+from strategies.cluster.devices import Destinations, copy_to, devices_of
 from strategies.collectives import request
 from strategies.collectives.communicator import Communicator
-from strategies.runtime.unwrapping import unwrapped
+from strategies.collectives.cross_device_ops import Options
 from tfdist_values import DistributedVariable, Mirrored, MirroredVariable, PerReplica
+
+Axis: TypeAlias = int | Sequence[int] | None
 
 _ALONG_AXIS = {
     "SUM": tf.reduce_sum,
@@ -24,6 +27,8 @@ _TENSORS = (tf.Tensor, tf.IndexedSlices, tf.RaggedTensor, tf.SparseTensor)
 
 
 class Reductions:
+    """The collectives of one strategy that are called once for all of a worker's replicas."""
+
     def __init__(self, communicator: Communicator) -> None:
         self._communicator = communicator
         self._devices, self._replicas = communicator.devices, communicator.num_replicas
@@ -38,7 +43,7 @@ class Reductions:
         finally:
             self.values_are_equal = previous
 
-    def reduce(self, op: str, value: Any, axis: Any = None, options: Any = None) -> list[Any]:
+    def reduce(self, op: str, value: Any, axis: Axis = None, options: Options = None) -> list[Any]:
         """Reduces a nest in one exchange. Returns the result for each local replica."""
 
         def pack(leaves: list[Any]) -> request.Request:
@@ -55,7 +60,9 @@ class Reductions:
 
         return self._exchange(value, pack, plain, options, op in ("MEAN", "MIN", "MAX"))
 
-    def gather(self, value: Any, axis: int, options: Any = None) -> list[Any]:
+    def gather(self, value: Any, axis: int, options: Options = None) -> list[Any]:
+        """Joins a nest along `axis` in one exchange. Returns the result for each local replica."""
+
         def plain(leaf: Any) -> Any:
             request.gathering([leaf], axis)
             return leaf
@@ -69,7 +76,7 @@ class Reductions:
         value: Any,
         pack: Callable[[list[Any]], request.Request],
         plain: Callable[[Any], Any],
-        options: Any,
+        options: Options,
         copies_are_plain: bool,
     ) -> list[Any]:
         value = self._with_tensor_components(value)
@@ -99,7 +106,7 @@ class Reductions:
         return [by_replica[id(tensors)] for tensors in combined]
 
     def _with_tensor_components(self, value: Any) -> Any:
-        """Scheduler a PerReplica of nests into a nest of PerReplicas."""
+        """Turns a PerReplica of nests into a nest of PerReplicas."""
 
         def turned(leaf: Any) -> Any:
             if isinstance(leaf, (PerReplica, Mirrored)) and _is_nest_of_tensors(leaf.values[0]):
@@ -132,9 +139,9 @@ class Reductions:
             "strategy.run returns, or use MEAN."
         )
 
-    def place(self, by_replica: Sequence[Any], destinations: Any) -> Any:
+    def place(self, by_replica: Sequence[Any], destinations: Destinations) -> Any:
         """Returns each leaf as a Mirrored with a copy on each of the destinations' devices."""
-        devices = self._devices_of(destinations)
+        devices = devices_of(destinations, self._devices)
         own = dict(zip(self._devices, by_replica, strict=False))
 
         def mirrored(*versions: Any) -> Any:
@@ -143,32 +150,6 @@ class Reductions:
             return Mirrored([copy_to(d, v) for d, v in zip(devices, versions, strict=True)])
 
         return tf.nest.map_structure(mirrored, *(own.get(d, by_replica[0]) for d in devices))
-
-    def _devices_of(self, destinations: Any) -> Sequence[str]:
-        destinations = unwrapped(destinations)
-        if destinations is None:
-            return self._devices
-        if isinstance(destinations, str):
-            return (destinations,)
-        if isinstance(destinations, (tf.distribute.DistributedValues, DistributedVariable)):
-            # A symbolic tensor often has no device yet.
-            found = [getattr(part, "device", None) for part in destinations.values]
-            return [d or self._devices[i % len(self._devices)] for i, d in enumerate(found)]
-        if hasattr(destinations, "device"):
-            return (destinations.device or self._devices[0],)
-        raise ValueError(
-            "destinations must be a device name, a tensor, a variable or a distributed value, "
-            f"not {destinations!r}."
-        )
-
-
-def copy_to(device: str, value: Any) -> Any:
-    with tf.device(device):
-        return tf.nest.map_structure(
-            lambda part: None if part is None else tf.identity(part),
-            _read(value),
-            expand_composites=True,
-        )
 
 
 def _read(value: Any) -> Any:
@@ -182,7 +163,7 @@ def _is_nest_of_tensors(value: Any) -> bool:
     )
 
 
-def _along_axis(op: str, leaves: list[Any], axis: Any) -> request.Request:
+def _along_axis(op: str, leaves: list[Any], axis: Axis) -> request.Request:
     packed = request.Request(f"reduce {op} along axis {axis}")
     for leaf in leaves:
         leaf = leaf if isinstance(leaf, tf.RaggedTensor) else tf.convert_to_tensor(leaf)
@@ -190,7 +171,7 @@ def _along_axis(op: str, leaves: list[Any], axis: Any) -> request.Request:
     return packed
 
 
-def _add_along_axis(packed: request.Request, op: str, leaf: Any, axis: Any) -> None:
+def _add_along_axis(packed: request.Request, op: str, leaf: Any, axis: Axis) -> None:
     dtype, working = leaf.dtype, request.working_dtype(op, leaf.dtype)
     total = _ALONG_AXIS[op](tf.cast(leaf, working), axis=axis)
     if op != "MEAN":

@@ -1,7 +1,7 @@
 """Creates a variable's component on each device."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,49 +12,76 @@ from strategies.variables.initial_values import initial_values_of
 from tfdist_values import MirroredVariable, SyncOnReadVariable, _tf
 
 
+def create_variable(
+    next_creator: Callable[..., tf.Variable],
+    devices: Sequence[str],
+    arguments: dict[str, Any],
+    group: VariableGroup | None = None,
+    enable_packed_handle: bool = False,
+) -> tuple[MirroredVariable | SyncOnReadVariable, tf.Tensor | None]:
+    """Creates a distributed variable, with a component on each of `devices`.
+
+    Args:
+        next_creator: Creates one plain variable.
+        devices: This worker's devices.
+        arguments: What a variable creator in a strategy's scope is given.
+        group: Reaches the other replicas. By default `devices` are all that there are.
+        enable_packed_handle: Whether TPU computations get one packed handle.
+
+    Returns:
+        The variable and its initial value, which is None if it is being loaded from a file.
+    """
+    # Every variable is on every device.
+    arguments = {k: v for k, v in arguments.items() if k not in ("colocate_with", "caching_device")}
+    name = arguments.get("name")
+    synchronization = getattr(arguments.get("synchronization"), "name", "AUTO")
+    if synchronization == "NONE":
+        raise ValueError(
+            f"Variable {name!r} has synchronization NONE, which a strategy cannot keep. Use "
+            "ON_WRITE for weights, or ON_READ for a value on each replica."
+        )
+    kind = SyncOnReadVariable if synchronization == "ON_READ" else MirroredVariable
+    aggregation = arguments.get("aggregation") or tf.VariableAggregation.NONE
+    summed = kind is SyncOnReadVariable and aggregation.name == "SUM"
+    first_replica = 0 if group is None else group.first_replica
+    components: list[tf.Variable] = []
+    with tf.init_scope():
+        with tf.device(devices[0]):  # Once, so that a random initializer gives equal copies.
+            value = _evaluated(arguments["initial_value"], arguments.get("dtype"), name)
+        for index, device in enumerate(devices):
+            with tf.device(device):
+                holds_zero = value is not None and summed and first_replica + index > 0
+                arguments["initial_value"] = tf.zeros_like(value) if holds_zero else value
+                if components:
+                    arguments["name"] = f"{components[0].name.removesuffix(':0')}/replica_{index}/"
+                components.append(next_creator(**arguments))
+                components[-1].handle._tfdist_component = True
+        variable = kind(
+            components,
+            aggregation=aggregation,
+            group=group,
+            strategy=arguments["distribute_strategy"],
+            enable_packed_handle=enable_packed_handle,
+        )
+    return variable, value
+
+
 class VariableFactory:
+    """Creates the variables of a mirrored strategy, and gives them the chief's initial values."""
+
     def __init__(self, communicator: Communicator) -> None:
         self._devices = communicator.devices
         self.group = VariableGroup(communicator)
         self._initial_values = initial_values_of(communicator.workers)
 
-    def create(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
+    def create(self, next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
         if _tf.save_context.in_save_context():
             return next_creator(**kwargs)  # Export makes variables for the graph that it writes.
-        kwargs.pop("colocate_with", None)  # Every variable is on every device.
-        kwargs.pop("caching_device", None)
-        synchronization = getattr(kwargs.get("synchronization"), "name", "AUTO")
-        if synchronization == "NONE":
-            raise ValueError(
-                f"Variable {kwargs.get('name')!r} has synchronization NONE, which a strategy "
-                "cannot keep. Use ON_WRITE for weights, or ON_READ for a value on each replica."
-            )
-        kind = SyncOnReadVariable if synchronization == "ON_READ" else MirroredVariable
-        aggregation = kwargs.get("aggregation") or tf.VariableAggregation.NONE
-        summed = kind is SyncOnReadVariable and aggregation.name == "SUM"
-        components: list[tf.Variable] = []
-        with tf.init_scope():
-            with tf.device(self._devices[0]):
-                value = _evaluated(kwargs["initial_value"], kwargs.get("dtype"), kwargs.get("name"))
-            for index, device in enumerate(self._devices):
-                with tf.device(device):
-                    share = value
-                    if value is not None and summed and self.group.first_replica + index > 0:
-                        share = tf.zeros_like(value)
-                    if components:
-                        name = components[0].name.removesuffix(":0")
-                        kwargs["name"] = f"{name}/replica_{index}/"
-                    components.append(next_creator(**{**kwargs, "initial_value": share}))
-                    components[-1].handle._tfdist_component = True
-            variable = kind(
-                components,
-                aggregation=aggregation,
-                group=self.group,
-                strategy=kwargs["distribute_strategy"],
-            )
-            # Without a value it is being loaded, and each worker restores it from the file.
-            can_travel = value is not None and value.dtype.is_numpy_compatible
-            if self._initial_values and can_travel and kind is MirroredVariable:
+        variable, value = create_variable(next_creator, self._devices, kwargs, self.group)
+        # Without a value it is being loaded, and each worker restores it from the file.
+        can_travel = value is not None and value.dtype.is_numpy_compatible
+        if self._initial_values and can_travel and isinstance(variable, MirroredVariable):
+            with tf.init_scope():
                 self._initial_values.add(variable, value)
         return variable
 
@@ -65,7 +92,7 @@ class VariableFactory:
             self._initial_values.flush()
 
 
-def _evaluated(initial_value: Any, dtype: Any, name: str | None) -> tf.Tensor | None:
+def _evaluated(initial_value: Any, dtype: tf.DType | None, name: str | None) -> tf.Tensor | None:
     if callable(initial_value):
         initial_value = initial_value()
     if isinstance(initial_value, _tf.trackable.CheckpointInitialValue):

@@ -9,7 +9,9 @@ import tensorflow as tf
 from strategies.collectives import request
 from strategies.collectives.communicator import Communicator
 from strategies.replicas.context import current_replica
+from strategies.runtime import graphs
 from strategies.runtime.logs import logger
+from tfdist_values import SyncOnReadVariable, _tf
 
 _OPS = {"SUM": "SUM", "MEAN": "MEAN", "ONLY_FIRST_REPLICA": "FIRST"}
 
@@ -37,7 +39,7 @@ class VariableGroup:
     def combine(self, aggregation: tf.VariableAggregation, values: Sequence[Any]) -> tf.Tensor:
         return self._combine([aggregation], [[value] for value in values])[0]
 
-    def before_use(self, variable: Any) -> None:
+    def before_use(self, variable: SyncOnReadVariable) -> None:
         context = current_replica()
         if context is None or context.view is None or context.is_setting_up():
             return
@@ -51,16 +53,43 @@ class VariableGroup:
         context = current_replica()
         return context is not None and context.is_setting_up()
 
-    def read_total(self, variable: Any) -> tf.Tensor:
+    def read_total(self, variable: SyncOnReadVariable) -> tf.Tensor:
+        if self._can_read_at_call(variable):
+            return tf.compat.v1.get_default_graph().capture_call_time_value(
+                lambda: self._read_at_call(variable),
+                tf.TensorSpec(variable.shape, variable.dtype),
+                key=variable._identity,
+            )
         return self.read_totals([variable])[0]
 
-    def read_totals(self, variables: Sequence[Any]) -> list[tf.Tensor]:
+    def _can_read_at_call(self, variable: SyncOnReadVariable) -> bool:
+        """Whether the function being traced can be handed the total, and so hold no exchange.
+
+        It can then be exported, as a signature that reads a running mean must be. The function
+        must not have used the variable yet, for it may have changed it.
+        """
+        if self._communicator.workers.size == 1 or not variable._exports_all_handles():
+            return False
+        if not tf.inside_function() or graphs.in_control_flow() or current_replica() is not None:
+            return False
+        if _tf.trackable_resource._RESOURCE_TRACKER_STACK:
+            return False  # A function of tf.data would be handed it once, and not at each call.
+        captured = set(map(id, tf.compat.v1.get_default_graph().external_captures))
+        return not any(id(component.handle) in captured for component in variable.values)
+
+    def _read_at_call(self, variable: SyncOnReadVariable) -> tf.Tensor:
+        if _tf.save_context.in_save_context():
+            return variable.values[0].value()  # It stands for the saved total.
+        return self.read_totals([variable])[0]
+
+    def read_totals(self, variables: Sequence[SyncOnReadVariable]) -> list[tf.Tensor]:
         """Reads sync-on-read variables in one exchange, outside or inside a replica."""
         if not variables:
             return []
         aggregations = [variable.aggregation for variable in variables]
         if (context := current_replica()) is not None:
-            return context.exchange(self._request(aggregations, [v.value() for v in variables]))
+            own = [variable._read_component() for variable in variables]
+            return context.exchange(self._request(aggregations, own))
         parts = [_components(variable) for variable in variables]
         totals = self._combine(aggregations, list(zip(*parts, strict=True)))
         if tf.executing_eagerly() and self._communicator.workers.size > 1:
@@ -68,10 +97,10 @@ class VariableGroup:
                 vars(variable)["_last_total"] = (part, total)
         return totals
 
-    def read_for_saving(self, variable: Any) -> tf.Tensor:
+    def read_for_saving(self, variable: SyncOnReadVariable) -> tf.Tensor:
         return self.read_all_for_saving([variable])[0]
 
-    def read_all_for_saving(self, variables: Sequence[Any]) -> list[tf.Tensor]:
+    def read_all_for_saving(self, variables: Sequence[SyncOnReadVariable]) -> list[tf.Tensor]:
         """A worker may be saving alone, and must not then wait in a collective."""
         process_group = self._communicator.workers.process_group
         if (
@@ -83,12 +112,16 @@ class VariableGroup:
         return [_best_known_total(variable) for variable in variables]
 
     def _combine(
-        self, aggregations: Sequence[Any], by_replica: Sequence[Sequence[tf.Tensor]]
+        self,
+        aggregations: Sequence[tf.VariableAggregation],
+        by_replica: Sequence[Sequence[tf.Tensor]],
     ) -> list[tf.Tensor]:
         requests = [self._request(aggregations, values) for values in by_replica]
         return requests[0].open(self._communicator.across_replicas(requests)[0])
 
-    def _request(self, aggregations: Sequence[Any], values: Sequence[tf.Tensor]) -> request.Request:
+    def _request(
+        self, aggregations: Sequence[tf.VariableAggregation], values: Sequence[tf.Tensor]
+    ) -> request.Request:
         result = request.Request("the read of sync-on-read variables")
         for aggregation, value in zip(aggregations, values, strict=True):
             # Keras gives a metric's flag the aggregation SUM too. It is set if any part is.
@@ -98,7 +131,7 @@ class VariableGroup:
         return result
 
 
-def _components(variable: Any) -> list[tf.Tensor]:
+def _components(variable: SyncOnReadVariable) -> list[tf.Tensor]:
     values = []
     for component in variable.values:
         with tf.device(component.device):
@@ -106,7 +139,7 @@ def _components(variable: Any) -> list[tf.Tensor]:
     return values
 
 
-def _best_known_total(variable: Any) -> tf.Tensor:
+def _best_known_total(variable: SyncOnReadVariable) -> tf.Tensor:
     parts = _components(variable)
     last_parts, total = getattr(variable, "_last_total", (None, None))
     if last_parts is not None and np.array_equal(parts, last_parts):

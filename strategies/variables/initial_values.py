@@ -110,9 +110,11 @@ class InitialValues:
                 raise self._unlike(self._workers.index, chiefs, mine)
             with tf.init_scope():
                 value = tf.constant(array, variable.dtype)
-                for component, share in zip(variable._values, variable._shares(value), strict=True):
+                for component, part in zip(
+                    variable._values, variable._component_values(value), strict=True
+                ):
                     with tf.device(component.device):
-                        component.assign(share, read_value=False)
+                        component.assign(part, read_value=False)
 
     def _unlike(self, worker: int, chiefs: _Entry, other: _Entry | None) -> Exception:
         self._pending.clear()
