@@ -1,18 +1,14 @@
 """Writes a file that any number of workers may name: once, and whole or not at all."""
 
 import contextlib
-import functools
 import os
 import shutil
+import stat
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
-
-import tensorflow as tf
 
 from strategies.collectives.host import Workers
-from tfdist_values import _tf
 
 _state = threading.local()
 
@@ -68,45 +64,35 @@ def staging(path: str) -> Iterator[tuple[str, Callable[[], None]]]:
         return
     stage = tempfile.mkdtemp(prefix=".tfdist-", dir=folder)
     try:
-        # Writers choose a format by the name that the user gave, which a link may not share.
+        # Writers choose a format by the name that the user gave, not by a symlink's target.
         given = os.path.basename(os.path.normpath(path))
-        yield os.path.join(stage, given), lambda: _move_entries(stage, folder, {given: name})
+        yield os.path.join(stage, given), lambda: _publish(stage, folder, {given: name})
     finally:
         shutil.rmtree(stage, ignore_errors=True)
 
 
-def _move_entries(source: str, target: str, renames: dict[str, str]) -> None:
+def _publish(source: str, target: str, renames: dict[str, str]) -> None:
+    """Moves a draft's files into place, with the permissions of those that they replace."""
+    moves = list(_moves(source, target, renames))
+    for draft, path in moves:
+        if os.path.isfile(path):
+            # A rename would replace a read-only file. This raises as writing to it would.
+            os.close(os.open(path, os.O_WRONLY))
+            status = os.stat(path)
+            for owner in ((-1, status.st_gid), (status.st_uid, -1)):
+                with contextlib.suppress(OSError):  # Only root can give a file away.
+                    os.chown(draft, *owner)
+            with contextlib.suppress(OSError):  # Some file systems have no modes.
+                os.chmod(draft, stat.S_IMODE(status.st_mode))
+    for draft, path in moves:
+        os.replace(draft, path)
+
+
+def _moves(source: str, target: str, renames: dict[str, str]) -> Iterator[tuple[str, str]]:
     # An index names the other files, so it goes last.
     for name in sorted(os.listdir(source), key=lambda name: name.endswith((".index", ".json"))):
-        old, new = os.path.join(source, name), os.path.join(target, renames.get(name, name))
-        if os.path.isdir(old) and os.path.isdir(new):
-            _move_entries(old, new, {})
+        draft, path = os.path.join(source, name), os.path.join(target, renames.get(name, name))
+        if os.path.isdir(draft) and os.path.isdir(path):
+            yield from _moves(draft, path, {})
         else:
-            os.replace(old, new)
-
-
-_checkpoint_workers: list[Workers] = []
-
-
-def share_checkpoints(workers: Workers) -> None:
-    """Lets all workers give `tf.train.Checkpoint` and `tf.saved_model.save` one path."""
-    if not _checkpoint_workers:
-        saver = _tf.functional_saver.MultiDeviceSaver
-        saver.save = _staged_save(saver.save)
-    _checkpoint_workers[:] = [workers]
-
-
-def _staged_save(save: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(save)
-    def staged(saver: Any, file_prefix: Any, *args: Any, **kwargs: Any) -> Any:
-        if not tf.executing_eagerly() or is_writing():
-            return save(saver, file_prefix, *args, **kwargs)
-        workers, prefix = _checkpoint_workers[0], tf.compat.as_str(tf.constant(file_prefix).numpy())
-        assert workers.process_group is not None
-        # Every worker runs the save, because reading a sync-on-read variable takes them all.
-        with staging(prefix) as (draft, publish), workers.process_group.election.busy():
-            result = save(saver, tf.constant(draft), *args, **kwargs)
-            write_once(workers, prefix, publish, witness=f"{prefix}.index")
-        return result
-
-    return staged
+            yield draft, path

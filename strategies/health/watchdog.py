@@ -21,25 +21,30 @@ class Watched(Protocol):
         """Called a few times a second. `interrupted` holds shortly after a Ctrl-C."""
 
 
-_watched: "weakref.WeakSet[Watched]" = weakref.WeakSet()
+_watched: weakref.WeakSet[Watched] = weakref.WeakSet()
 _lock = threading.Lock()
 _thread: threading.Thread | None = None
 
 
 def watch(subject: Watched) -> None:
-    """Ticks `subject` for as long as it lives."""
+    """Ticks `subject` for as long as it lives. The first call starts the thread."""
     global _thread
     with _lock:
         _watched.add(subject)
         if _thread is None:
             _thread = threading.Thread(
-                target=_patrol, args=(_signal_pipe(),), name="tfdist-watchdog", daemon=True
+                target=_run, args=(_signal_pipe(),), name="tfdist-watchdog", daemon=True
             )
             _thread.start()
 
 
+def unwatch(subject: Watched) -> None:
+    with _lock:
+        _watched.discard(subject)
+
+
 def raise_if_ctrl_c(error: BaseException) -> None:
-    """A Ctrl-C that lands while TensorFlow builds an error comes out as a RuntimeError."""
+    """Raises the Ctrl-C that TensorFlow made a RuntimeError of, while it built another error."""
     if type(error) is RuntimeError and "KeyboardInterrupt" in str(error):
         raise KeyboardInterrupt from None
 
@@ -55,10 +60,12 @@ def _signal_pipe() -> int:
     return reader
 
 
-def _patrol(signals: int) -> None:
+def _run(signals: int) -> None:
     last, interrupt = time.monotonic(), float("-inf")
+    waiting = select.poll()  # `select` takes no descriptor above 1,023.
+    waiting.register(signals, select.POLLIN)
     while True:
-        if select.select([signals], [], [], _TICK_SECONDS)[0]:
+        if waiting.poll(1000 * _TICK_SECONDS):
             received = os.read(signals, 64)
             # A program with its own handler means to carry on, so leave its collectives alone.
             default = signal.getsignal(signal.SIGINT) is signal.default_int_handler

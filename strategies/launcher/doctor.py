@@ -68,7 +68,7 @@ def _examine(timeout: float) -> Iterator[_Finding]:
     yield _cluster()
     yield _devices(timeout)
     yield _all_reduce("collective", "TensorFlow's collectives", timeout)
-    yield _mpi(timeout)
+    yield from _mpi(timeout)
 
 
 def _version(package: str) -> str:
@@ -108,15 +108,21 @@ def _devices(timeout: float) -> _Finding:
     return _Finding("devices", text)
 
 
-def _mpi(timeout: float) -> _Finding:
+def _mpi(timeout: float) -> Iterator[_Finding]:
     try:
         require_mpi4py()
         mpiexec = find_mpiexec()
+        mpiexec.check_shared_memory(2)
     except ImportError:
-        return _Finding("mpi", "not available: mpi4py is not installed", MPI_INSTALL_HINT)
+        yield _Finding("mpi", "not available: mpi4py is not installed", MPI_INSTALL_HINT)
     except MpiUnavailableError as error:
-        return _Finding("mpi", str(error), failed=True)
-    return _all_reduce("mpi", f"{mpiexec.library} ({mpiexec.path})", timeout)
+        yield _Finding("mpi", str(error), failed=True)
+    else:
+        yield _all_reduce("mpi", f"{mpiexec.library} ({mpiexec.path})", timeout)
+        try:
+            mpiexec.check_shared_memory(len(resources.usable_cores()))
+        except MpiUnavailableError as error:
+            yield _Finding("/dev/shm", f"too small for a worker on each core: {error}")
 
 
 def _all_reduce(transport: str, description: str, timeout: float) -> _Finding:
@@ -143,5 +149,5 @@ def _run_python(arguments: Sequence[str], timeout: float) -> tuple[bool, str]:
     if result.returncode == 0:
         return True, result.stdout.strip().rpartition("\n")[2]
     lines = result.stderr.splitlines()
-    verdicts = [i for i, line in enumerate(lines) if line.startswith("tfdist: ")]
-    return False, "\n".join(lines[verdicts[-1] :] if verdicts else lines[-5:]) or "it crashed"
+    causes = [i for i, line in enumerate(lines) if line.startswith("tfdist: ")]
+    return False, "\n".join(lines[causes[-1] :] if causes else lines[-5:]) or "it crashed"

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import selectors
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,13 +14,14 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from strategies.launcher import hosts, processes, root_cause, supervisor
 from strategies.launcher.evidence import Evidence
 from strategies.launcher.mpiexec import Mpiexec
 from strategies.launcher.output import Console
 from strategies.launcher.relay import Relay
-from strategies.launcher.resources import Share
+from strategies.launcher.resources import Allocation
 from strategies.launcher.root_cause import Failure
 from strategies.launcher.signals import Interrupts
 
@@ -27,6 +29,7 @@ _POLL_SECONDS = 0.05
 _LAST_WORDS_SECONDS = 5.0  # After a failure, for the others to end with their own message.
 _TERMINATE_SECONDS = 1.5
 _RELEASE_SECONDS = 2.0  # For mpiexec to remove its own files.
+_FOLDER_BYTES_PER_WORKER = 64 << 10
 _SCRIPT_RUNNER = str(Path(__file__).absolute().with_name("script_runner.py"))
 
 
@@ -36,13 +39,13 @@ class Job:
 
     Attributes:
         command: The script and its arguments.
-        shares: The workers on this host, by their index in the whole group.
+        allocations: The workers on this host, by their index in the whole group.
         mpiexec: What starts them, or None to start them directly with a TF_CONFIG.
         addresses: For TF_CONFIG, those of the whole group, or None to take free ports here.
     """
 
     command: Sequence[str]
-    shares: Mapping[int, Share]
+    allocations: Mapping[int, Allocation]
     mpiexec: Mpiexec | None
     addresses: Sequence[str] | None
 
@@ -50,8 +53,28 @@ class Job:
 def run_attempt(job: Job, restart: int, console: Console, interrupts: Interrupts) -> Failure | None:
     """Runs the job once, and returns why it failed, if it did. Leaves no process behind."""
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tfdist-")))
+        if (folder := _private_folder(len(job.allocations))) is None:
+            return Failure("no temporary folder has room. Set TMPDIR to one that has.", 1)
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
         return _Attempt(job, folder, console, interrupts, stack).run(restart)
+
+
+def _private_folder(workers: int) -> Path | None:
+    """Makes a folder in the first of the usual places that has room."""
+    chosen = filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP")))
+    for parent in (*chosen, "/tmp", "/var/tmp", "/dev/shm", os.curdir):
+        with contextlib.suppress(OSError):
+            space = shutil.disk_usage(parent)
+            if not space.total or space.free >= workers * _FOLDER_BYTES_PER_WORKER:
+                return Path(tempfile.mkdtemp(prefix="tfdist-", dir=parent)).absolute()
+    return None
+
+
+def _fifo(path: Path, stack: contextlib.ExitStack) -> int:
+    os.mkfifo(path)
+    descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+    stack.callback(os.close, descriptor)
+    return descriptor
 
 
 class _Attempt:
@@ -66,16 +89,14 @@ class _Attempt:
         self._job, self._folder = job, folder
         self._console, self._interrupts = console, interrupts
         self._evidence = Evidence()
-        self._log = folder / "supervisors.log"
+        self._log = stack.enter_context((folder / "supervisors.log").open("a+b"))
+        self._exits = _fifo(folder / "exits", stack)
         # Each process that was started here, and the workers that cannot go on without it.
         self._started: dict[subprocess.Popen[bytes], list[int]] = {}
         self._selector = stack.enter_context(selectors.DefaultSelector())
         self._relays: dict[tuple[int, int], Relay] = {}
-        self._orders: list[int] = []
-        for index in job.shares:
-            os.mkfifo(folder / f"orders-{index}")
-            self._orders.append(os.open(folder / f"orders-{index}", os.O_RDWR | os.O_NONBLOCK))
-            stack.callback(os.close, self._orders[-1])
+        self._orders = [_fifo(folder / f"orders-{index}", stack) for index in job.allocations]
+        for index in job.allocations:
             for fd in (1, 2):
                 relay = self._relays[index, fd] = Relay(folder, index, fd, console)
                 stack.callback(relay.close)
@@ -93,8 +114,9 @@ class _Attempt:
             self._interrupts.pass_to(None)
             self._release()
             processes.kill_descendants(spared=inherited)
-            for note in self._folder.glob("shm-*"):
-                Path("/dev/shm", note.name.removeprefix("shm-")).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                for note in self._folder.glob("shm-*"):
+                    Path("/dev/shm", note.name.removeprefix("shm-")).unlink(missing_ok=True)
         for relay in self._relays.values():
             relay.drain()
         for screen in self._console.screens.values():
@@ -109,25 +131,25 @@ class _Attempt:
             "PYTHONUNBUFFERED": "1",
         }
         if job.mpiexec:
-            for index in job.shares:
+            for index in job.allocations:
                 self._write_plan(index, variables)
-            command = job.mpiexec.command(len(job.shares), supervisor.command(self._folder))
-            self._spawn(command, list(job.shares), stdin=subprocess.DEVNULL)
+            command = job.mpiexec.command(len(job.allocations), supervisor.command(self._folder))
+            self._spawn(command, list(job.allocations), stdin=subprocess.DEVNULL)
             return
-        cluster = {"worker": job.addresses or hosts.free_loopback_addresses(len(job.shares))}
-        for index in job.shares:
+        cluster = {"worker": job.addresses or hosts.free_loopback_addresses(len(job.allocations))}
+        for index in job.allocations:
             config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
             self._write_plan(index, {**variables, "TF_CONFIG": json.dumps(config)})
             self._spawn(supervisor.command(self._folder, index), [index], stdin=None)
 
     def _write_plan(self, index: int, variables: Mapping[str, str]) -> None:
-        share, note = self._job.shares[index], self._folder / f"leaving-{index}.json"
+        allocation, note = self._job.allocations[index], self._folder / f"leaving-{index}.json"
         # mpiexec would swallow input that the script never asks for, so the chief goes round it.
         chief_stdin = f"/proc/{os.getpid()}/fd/0" if self._job.mpiexec else None
         plan = {
             "command": [sys.executable, _SCRIPT_RUNNER, str(note), *self._job.command],
-            "variables": {**share.variables, **variables},
-            "cores": share.cores,
+            "variables": {**allocation.variables, **variables},
+            "cores": allocation.cores,
             "orders": str(self._folder / f"orders-{index}"),
             "stdin": os.devnull if index else chief_stdin,
             "stdout": self._relays[index, 1].path,
@@ -138,15 +160,8 @@ class _Attempt:
     def _spawn(self, command: list[str], workers: list[int], stdin: int | None) -> None:
         # A TF_CONFIG left in the shell would take precedence over MPI.
         environment = {name: value for name, value in os.environ.items() if name != "TF_CONFIG"}
-        with self._log.open("ab") as log:
-            process = subprocess.Popen(
-                command,
-                env=environment,
-                stdin=stdin,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        streams: dict[str, Any] = {"stdin": stdin, "stdout": self._log, "stderr": self._log}
+        process = subprocess.Popen(command, env=environment, start_new_session=True, **streams)
         self._started[process] = workers
 
     def _supervise(self) -> Callable[[], Failure | None]:
@@ -173,7 +188,7 @@ class _Attempt:
             # In this order, so that a process that has gone has had all its records read.
             for process in self._started:
                 process.poll()
-            self._evidence.update(self._folder)
+            self._evidence.update(self._folder, self._exits)
             if not self._any_running() or is_over():
                 return
             next_look = time.monotonic() + _POLL_SECONDS
@@ -216,7 +231,9 @@ class _Attempt:
         return self._evidence.shows_failure() or bool(self._lost())
 
     def _all_succeeded(self) -> bool:
-        return [end.code for end in self._evidence.exits.values()] == [0] * len(self._job.shares)
+        return [end.code for end in self._evidence.exits.values()] == [0] * len(
+            self._job.allocations
+        )
 
     def _order(self, number: int) -> None:
         for fifo in self._orders:
@@ -232,7 +249,8 @@ class _Attempt:
                 process.kill()
 
     def _log_lines(self) -> list[str]:
-        lines = self._log.read_text(errors="replace").splitlines()
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").splitlines()
         return [line for line in lines if line.strip("-= \0")]
 
     def _show_warnings(self) -> None:
@@ -246,7 +264,7 @@ class _Attempt:
         return Failure(f"stopped by {number.name}.", 128 + number)
 
     def _explain_failure(self, evidence: Evidence, lost_code: int | None) -> Failure:
-        errors = {index: self._relays[index, 2] for index in self._job.shares}
+        errors = {index: self._relays[index, 2] for index in self._job.allocations}
         if evidence.shows_failure():
             tails = {index: relay.tail for index, relay in errors.items()}
             return root_cause.first_cause(evidence, tails, lost_code or 1)

@@ -97,14 +97,16 @@ def _plan(options: argparse.Namespace, console: Console) -> Job:
         except MpiUnavailableError:
             if options.transport == "mpi":
                 raise
+    if mpiexec:
+        mpiexec.check_shared_memory(count)
     gpus = resources.visible_gpus(os.environ)
     if 0 < len(gpus) < count:
         console.say(
             f"{count} workers cannot each have one of {len(gpus)} GPU(s), so they use the CPU. "
             f"Pass -n {len(gpus)} to train on GPUs."
         )
-    shares = resources.share_out(count, resources.usable_cores(), gpus, os.environ)
-    return Job(command, dict(enumerate(shares, start=first)), mpiexec, addresses)
+    allocations = resources.allocate(count, resources.usable_cores(), gpus, os.environ)
+    return Job(command, dict(enumerate(allocations, start=first)), mpiexec, addresses)
 
 
 def _check_script(command: Sequence[str]) -> None:

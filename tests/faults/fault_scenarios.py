@@ -3,10 +3,13 @@
 import concurrent.futures
 import contextlib
 import json
+import multiprocessing
 import os
 import re
+import resource
 import signal
 import socket
+import stat
 import sys
 import threading
 import time
@@ -19,6 +22,7 @@ import tensorflow as tf
 import strategies
 from strategies.cluster.discovery import discover
 from strategies.health import timeout
+from strategies.transport import mpi_start
 
 ME = discover().index
 
@@ -32,8 +36,9 @@ def mark_fault():
     publish("fault", time.time())
 
 
-def wait_for(name):
-    while not os.path.exists(name):
+def wait_for(name, seconds=600):
+    deadline = time.monotonic() + seconds
+    while not os.path.exists(name) and time.monotonic() < deadline:
         time.sleep(0.02)
 
 
@@ -86,7 +91,10 @@ def must_raise():
     print("UNREACHABLE")
 
 
-def one_fails(fault, culprit, traced=True, seconds=None, cpus=1, warn_after=60):
+def one_fails(fault, culprit, traced=True, seconds=None, cpus=1, warn_after=60, files=0):
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    for _ in range(files):
+        os.open(os.devnull, os.O_RDONLY)
     timeout.WARN_AFTER_SECONDS = warn_after
     strategy = join(seconds, cpus)
     step = make_step(strategy, traced)
@@ -97,10 +105,24 @@ def one_fails(fault, culprit, traced=True, seconds=None, cpus=1, warn_after=60):
         return
     time.sleep(0.2)  # The others finish the barrier.
     mark_fault()
-    if fault in ("SIGKILL", "SIGSTOP"):
+    if fault == "forks and dies":
+        if not os.fork():
+            wait_for(f"end-{1 - ME}", seconds=15)
+            os._exit(0)
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif fault in ("SIGKILL", "SIGSTOP"):
         os.kill(os.getpid(), signal.Signals[fault])
     elif fault == "raises":
         raise ValueError("bad batch 17")
+    elif fault == "raises odd bytes":
+
+        def read():
+            raise ValueError(os.fsdecode(b"bad file \xff"))
+
+        with contextlib.suppress(ValueError):  # It lives on, so only the abort frees the others.
+            strategy.run(read)
+    elif fault == "raises no text":
+        raise type("Mute", (Exception,), {"__str__": None})
     elif fault == "raises in step":
         step(ok=False)
     elif fault.startswith("catches"):
@@ -195,7 +217,7 @@ def threads_cross(traced, pool, cpus):
     raise errors[0]
 
 
-def threads_take_turns(cpus):
+def threads_alternate(cpus):
     strategy = join(cpus=cpus)
     eager, traced = make_total(strategy, False), make_total(strategy, True)
     inner, count = tf.function(all_reduce), strategy.num_replicas_in_sync
@@ -206,8 +228,8 @@ def threads_take_turns(cpus):
 
     def work():
         assert eager(2.0) == traced(2.0) == 2 * count
-        shares = strategy.run(lambda: inner(tf.constant(1.0)))
-        assert strategy.experimental_local_results(shares)[0] == count
+        totals = strategy.run(lambda: inner(tf.constant(1.0)))
+        assert strategy.experimental_local_results(totals)[0] == count
         model.fit(np.ones((16, 1)), np.ones((16, 1)), batch_size=4, verbose=0)
         finished.append(True)
 
@@ -368,6 +390,116 @@ def ends_early(early, seconds=3):
         time.sleep(seconds)
         assert tf.function(lambda: weight * 2, autograph=False)() == 2
         tf.train.Checkpoint(weight=weight).write("checkpoint")
+
+
+def own_threads():
+    return sorted(t.name for t in threading.enumerate() if t.name.startswith("tfdist"))
+
+
+def closes_and_joins_again():
+    for _ in range(2):
+        strategy = strategies.MultiWorkerMirroredStrategy()
+        with strategy.scope():
+            weight = tf.Variable(ME + 1.0)
+        assert weight.numpy() == 1
+        make_step(strategy, traced=True)
+        tf.train.Checkpoint(weight=weight).write("checkpoint")
+        publish(f"repr-{ME}", repr(strategy))
+        group = strategy._workers.process_group
+        group.close()
+        group.close()
+        with np.testing.assert_raises_regex(RuntimeError, "has left the job"):
+            strategy.barrier()
+        while own_threads() != ["tfdist-watchdog"]:
+            time.sleep(0.02)
+
+
+def one_replica():
+    before = threading.enumerate()
+    for strategy in strategies.MirroredStrategy(), strategies.MultiWorkerMirroredStrategy():
+        with strategy.scope():
+            model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+        model.train_on_batch(np.ones((4, 1)), np.ones((4, 1)))
+        make_step(strategy, traced=True)
+    assert threading.enumerate() == before
+    assert signal.set_wakeup_fd(-1) == -1
+
+
+def saves_plain_and_distributed():
+    strategy = join()
+    election = strategy._workers.process_group.election
+    plain = tf.Variable(tf.fill([1000], float(ME)))
+    for number in range(20):
+        strategy.barrier()
+        path = tf.train.Checkpoint(plain=plain).write(f"plain-{number % 2}")
+        strategy.barrier()
+        saved = tf.train.load_variable(path, "plain/.ATTRIBUTES/VARIABLE_VALUE")
+        assert set(saved) in ({0}, {1})
+    assert not election._progress
+    with strategy.scope():
+        layer = keras.layers.Dense(1)
+        layer.build((1,))
+    tf.train.Checkpoint(layer=layer, plain=plain).write("distributed")
+    assert election._progress
+
+
+def terminated(handler):
+    if handler:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+    strategy = join()
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+    child.start()
+    time.sleep(0.2)
+    child.terminate()  # As a pool of data loaders does at its end.
+    child.join(5)
+    publish(f"child-{ME}", child.exitcode)
+    child.kill()
+    strategy.barrier()
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(5)
+
+
+def freezes_at_the_end(culprit, has_left):
+    strategy = join(2)
+    if has_left:
+        mpi_start._session._shutdown.seconds = 2
+        strategy._workers.process_group.close()
+    if culprit == ME:
+        time.sleep(0.2)
+        mark_fault()
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def outlasts_the_timeout():
+    join(1)
+    time.sleep(2.5 * ME)
+
+
+def gathers_in_parts():
+    group = join()._workers.process_group
+    module = sys.modules[type(group.transport).__module__]
+    setattr(module, "_GATHER_UP_TO_BYTES" if group.transport.name == "mpi" else "_GATHER_BYTES", 64)
+    rows = np.random.default_rng(0).integers(0, 256, (3, 1001), np.uint8)
+    with group.exchange("gather", 60) as transport:
+        np.testing.assert_array_equal(transport.gather(rows[ME]), rows)
+
+
+def forks():
+    strategy = join()
+    to_mpiexec = int(os.environ["PMI_FD"])
+    if not (child := os.fork()):
+        os._exit(stat.S_ISSOCK(os.fstat(to_mpiexec).st_mode))
+    assert os.waitpid(child, 0)[1] == 0
+    strategy.barrier()
+
+
+def misuses_mpi():
+    join()
+    from mpi4py import MPI
+
+    with np.testing.assert_raises(MPI.Exception):
+        MPI.COMM_WORLD.Send(b"", dest=99)
 
 
 def port_in_use():

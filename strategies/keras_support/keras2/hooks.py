@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import tensorflow as tf
+import tf_keras
 from tf_keras.src.engine import compile_utils, training
 from tf_keras.src.mixed_precision import loss_scale_optimizer
 from tf_keras.src.utils import metrics_utils
@@ -10,6 +11,7 @@ from tf_keras.src.utils import metrics_utils
 from strategies.keras_support.keras2 import calls, losses, outputs
 from strategies.keras_support.keras2.scope import is_ours
 from strategies.runtime import versions
+from strategies.runtime.patching import Patch
 
 
 def _supports_loss_scaling(original: Callable[[], bool]) -> bool:
@@ -35,5 +37,8 @@ HOOKS = (
 
 
 def install() -> None:
-    for hook in HOOKS:
-        versions.wrap("tf_keras", *hook)
+    """Checks every hook before it sets any."""
+    for owner, name, parameters, _ in HOOKS:
+        versions.require("tf_keras", tf_keras.__version__, name, vars(owner).get(name), parameters)
+    for owner, name, _, wrapper in HOOKS:
+        Patch(owner, name, wrapper).apply()

@@ -1,0 +1,31 @@
+"""Runs the Keras 2 cases. Importing `tf_keras` changes TensorFlow, so this process never does."""
+
+import os
+import re
+from unittest import mock
+
+import pytest
+from absl.testing import parameterized
+
+import jobs
+
+SOURCE = (jobs.TESTS / "cases/keras2_cases.py").read_text()
+CASES = tuple(f"keras2_cases.{name}" for name in re.findall(r"^def case_(\w+)", SOURCE, re.M))
+SETUPS = ("mirrored:2", "workers:2", "mpi:2")
+
+pytestmark = pytest.mark.timeout(2 * jobs.DEADLINE)
+
+
+def results(setup, name):
+    with mock.patch.dict(os.environ, TF_USE_LEGACY_KERAS="1"):
+        by_worker = jobs.on_workers(setup, CASES)[name]
+    assert not isinstance(by_worker, str), by_worker
+    return by_worker
+
+
+class Keras2Test(parameterized.TestCase):
+    @parameterized.product(setup=SETUPS, name=CASES)
+    def test_one_device_result(self, setup, name):
+        (expected,) = results("plain:1", name)
+        for result in results(setup, name):
+            jobs.assert_same(result, expected)
