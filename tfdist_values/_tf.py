@@ -4,6 +4,7 @@ import tensorflow as tf
 
 try:
     from tensorflow.core.function.polymorphism import function_type
+    from tensorflow.core.function.trace_type import default_types
     from tensorflow.python import pywrap_tfe
     from tensorflow.python.autograph.core import ag_ctx
     from tensorflow.python.autograph.core import config as autograph_config

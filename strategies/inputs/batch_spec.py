@@ -1,6 +1,6 @@
 """The structure of a batch, and how its leaves are cut, emptied and compared."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,23 +16,30 @@ class Layout:
 
     def __init__(self, element_spec: Any) -> None:
         self.structure = element_spec
-        self._present = [not _is_none(spec) for spec in tf.nest.flatten(element_spec)]
+        self._flat = tf.nest.flatten(element_spec)
         self.specs = self.leaves(element_spec)
         for spec in self.specs:
             if not isinstance(spec, _SPECS):
                 raise TypeError(
-                    "A distributed batch may hold dense, ragged and sparse tensors and None, but "
-                    f"this one holds {spec}. Map it to those first."
+                    "A distributed batch may hold dense, ragged and sparse tensors, extension "
+                    f"types of those, and None, but this one holds {spec}. Map it to those first."
                 )
 
     def leaves(self, element: Any) -> tuple[Any, ...]:
-        flat = tf.nest.flatten(element)
-        return tuple(leaf for leaf, present in zip(flat, self._present, strict=True) if present)
+        pairs = zip(self._flat, tf.nest.flatten(element), strict=True)
+        return tuple(leaf for spec, value in pairs for leaf in _fields(spec, value))
 
     def nest(self, leaves: Sequence[Any]) -> Any:
         remaining = iter(leaves)
-        flat = [next(remaining) if present else None for present in self._present]
+        flat = [_from_fields(spec, remaining) for spec in self._flat]
         return tf.nest.pack_sequence_as(self.structure, flat)
+
+    def nest_replicas(self, by_replica: Sequence[Sequence[Any]], wrap: Callable[..., Any]) -> Any:
+        """Returns one nest, with `wrap` of the replicas' values wherever there are several."""
+        nests = list(map(self.nest, by_replica))
+        if len(nests) == 1:
+            return nests[0]
+        return tf.nest.map_structure(lambda *v: None if v[0] is None else wrap(v), *nests)
 
     def flatten(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         return dataset.map(lambda *element: self.leaves(element))
@@ -43,6 +50,30 @@ class Layout:
                 f"The elements {self.structure} have no batch axis to share out. Call "
                 "dataset.batch(global_batch_size) first."
             )
+
+
+def _fields(spec: Any, value: Any) -> list[Any]:
+    """Returns the leaves of a value or of its spec. An extension type has one for each field."""
+    if not isinstance(spec, tf.experimental.ExtensionTypeSpec):
+        return [] if _is_none(spec) else [value]
+    parts = value._component_specs if isinstance(value, tf.TypeSpec) else spec._to_components(value)
+    pairs = zip(spec._component_specs, parts, strict=True)
+    return [leaf for pair in pairs for leaf in _fields(*pair)]
+
+
+def _from_fields(spec: Any, leaves: Iterator[Any]) -> Any:
+    """Reverses `_fields`, taking as many leaves as it needs."""
+    if not isinstance(spec, tf.experimental.ExtensionTypeSpec):
+        return None if _is_none(spec) else next(leaves)
+    parts = [_from_fields(part, leaves) for part in spec._component_specs]
+    if not any(isinstance(part, tf.TypeSpec) for part in parts):
+        return spec._from_components(parts)
+    return spec._deserialize(
+        tf.nest.map_structure(
+            lambda field: parts.pop(0) if isinstance(field, tf.TypeSpec) else field,
+            spec._serialize(),
+        )
+    )
 
 
 def _is_none(spec: Any) -> bool:

@@ -1,9 +1,11 @@
 """A dataset that has been shared out among the replicas."""
 
+import contextlib
 import copy
 import math
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import tensorflow as tf
 
@@ -11,8 +13,10 @@ from strategies.collectives.communicator import Communicator
 from strategies.inputs import batch_spec as batches
 from strategies.inputs import shard_policy
 from strategies.inputs.batch_spec import Layout
+from strategies.inputs.dataset_spec import Components, DistributedDatasetSpec
 from strategies.inputs.inspection import Pipeline
 from strategies.inputs.iterator import DistributedIterator
+from strategies.inputs.shard_policy import PLAIN
 from strategies.inputs.sharding import Feed, GlobalBatches, ReplicaBatches, WholeBatches
 from tfdist_values import _tf
 
@@ -44,7 +48,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         if tf.inside_function():  # The graph may outlive this object.
             graph = tf.compat.v1.get_default_graph()
             graph._tfdist_inputs = [*getattr(graph, "_tfdist_inputs", ()), self]
-        serial = tf.constant(self._pipeline.serial, tf.int64)
+        serial = tf.convert_to_tensor(self._pipeline.serial, tf.int64)
         with tf.init_scope():
             route = self._shards.choose()
         return DistributedIterator(*self._open(route), serial, self, route)
@@ -53,6 +57,16 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         with tf.init_scope():
             feed, datasets = self._routes[route]()
         return self._feed if feed is self._shards.feed else feed, list(map(iter, datasets))
+
+    def __tf_tracing_type__(self, context: Any) -> tf.types.experimental.TraceType:
+        """Like datasets share a trace, unless the workers must first agree on how to read one."""
+        if set(self._routes) != {PLAIN} or self._shards.choose is not shard_policy.Shards.choose:
+            return _tf.default_types.Weakref(weakref.ref(self))
+        return DistributedDatasetSpec(_Argument, self._feed, self._routes[PLAIN]()[1])
+
+    def _components(self) -> Components:
+        numbers = (tf.convert_to_tensor(n, tf.int64) for n in (self._pipeline.serial, self._steps))
+        return Components(tuple(self._routes[PLAIN]()[1]), *numbers)
 
     def _uncut(self) -> "DistributedDataset | None":
         """Returns the same steps as whole batches, or None if each worker has only its rows."""
@@ -84,6 +98,21 @@ class DistributedDataset(tf.distribute.DistributedDataset):
             (iterator.get_next_as_optional(), initial_state),
             parallel_iterations=1,
         )[1]
+
+
+class _Argument(DistributedDataset, _tf.composite_tensor.CompositeTensor):
+    """What a `tf.function` gets for a distributed dataset."""
+
+    def __init__(self, feed: Feed, parts: Components) -> None:
+        def refuse(_: _Transform) -> NoReturn:
+            raise TypeError("Call map or prefetch before passing the dataset to a tf.function.")
+
+        shards = shard_policy.Shards(feed, parts.steps, {PLAIN: lambda: (feed, parts.datasets)})
+        super().__init__(shards, cast(Pipeline, parts), refuse)  # Only its serial is read.
+
+    @property
+    def _type_spec(self) -> tf.TypeSpec:
+        return self.__tf_tracing_type__(None)
 
 
 def _for_loop(dataset: DistributedDataset, *loop: Any) -> None:
@@ -122,10 +151,12 @@ def from_function(
         indices = [communicator.first_replica + replica for replica in ids]
     else:
         count, indices = workers.size, [workers.index]
-    datasets = [
-        dataset_fn(tf.distribute.InputContext(count, index, communicator.num_replicas))
-        for index in indices
-    ]
+    placed = _per_replica(options) and options.experimental_place_dataset_on_device
+    datasets = []
+    for index, device in zip(indices, communicator.devices, strict=False):
+        with tf.device(device) if placed else contextlib.nullcontext():
+            context = tf.distribute.InputContext(count, index, communicator.num_replicas)
+            datasets.append(dataset_fn(context))
     if not isinstance(datasets[0], tf.data.Dataset):
         raise TypeError(f"dataset_fn must return a tf.data.Dataset, not {datasets[0]!r}.")
     return _from_datasets(datasets, communicator, options or tf.distribute.InputOptions())
@@ -145,7 +176,7 @@ def _from_datasets(
     feed = ReplicaBatches(communicator, layout, endless)
     route = shard_policy.prepared(feed, list(map(layout.flatten, datasets)), 0, options)
     return DistributedDataset(
-        shard_policy.Shards(feed, int(steps), {shard_policy.PLAIN: lambda: route}),
+        shard_policy.Shards(feed, int(steps), {PLAIN: lambda: route}),
         Pipeline(datasets[0]),
         lambda transform: _from_datasets(list(map(transform, datasets)), communicator, options),
     )

@@ -31,7 +31,7 @@ class DistributedIterator(
     ) -> None:
         self._feed, self._serial = feed, serial
         self._owner = owner  # Keeps alive what `serial` refers to.
-        if owner is not None:
+        if owner is not None and not tf.is_tensor(owner.cardinality):
             self._steps_left = owner.cardinality
         self._iterators, self._route = tuple(iterators), route
 

@@ -75,15 +75,13 @@ class Feed(abc.ABC):
 
     @functools.cached_property
     def element_spec(self) -> Any:
-        by_leaf = zip(*self._share_specs(), strict=True)
-        return self.layout.nest([s[0] if len(s) == 1 else PerReplicaSpec(*s) for s in by_leaf])
+        return self.layout.nest_replicas(self._share_specs(), lambda s: PerReplicaSpec(*s))
 
     def element(self, shares: Sequence[Sequence[Any]]) -> Any:
         devices = self._communicator.devices
         if self.to_device and (len(devices) > 1 or "CPU" not in devices[0]):
             shares = [copy_to(d, list(leaves)) for d, leaves in zip(devices, shares, strict=True)]
-        by_leaf = zip(*shares, strict=True)
-        return self.layout.nest([v[0] if len(v) == 1 else PerReplica(v) for v in by_leaf])
+        return self.layout.nest_replicas(shares, PerReplica)
 
     @abc.abstractmethod
     def _share_specs(self) -> Sequence[Sequence[Any]]:
