@@ -204,7 +204,8 @@ class ReplicaContext(tf.distribute.ReplicaContext):
             return request.open(combined)
 
     def _merge_call(self, merge_fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if not self.is_top_level():
+        lifted = self._run.is_lifted() and not self.mode.setting_up
+        if not self.is_top_level() and not lifted:
             raise RuntimeError(
                 "merge_call was called inside tf.cond, tf.while_loop or a nested tf.function, "
                 "where the replicas cannot pause for each other. Move it to the top level of the "
@@ -216,7 +217,10 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         def resolve(payloads: list[Any]) -> Sequence[Any]:
             merged_args, merged_kwargs = regroup(payloads)
             merge = super(ReplicaContext, self)._merge_call
-            with self.strategy.extended._reductions.of_equal_values(self.view is not None):
+            with (
+                tf.init_scope() if lifted else contextlib.nullcontext(),
+                self.strategy.extended._reductions.of_equal_values(self.view is not None),
+            ):
                 result = merge(merge_fn, merged_args, merged_kwargs)
             return [select_replica(replica, result) for replica in range(len(payloads))]
 

@@ -54,7 +54,7 @@ class Run:
 
         def call_on_thread(replica: int) -> Any:
             with (
-                state.entered(),
+                state.entered(replica),
                 tf.variable_creator_scope(self._sharing_creator()),
                 tf.name_scope(f"replica_{replica}") if replica else contextlib.nullcontext(),
             ):
@@ -77,6 +77,11 @@ class Run:
         if self.eager:
             return tf.executing_eagerly() and (graph is self._graph or not graph.building_function)
         return graph is self._graph and not tf.executing_eagerly()
+
+    def is_lifted(self) -> bool:
+        """Whether the replica is in a `tf.init_scope` at the top level of a traced step."""
+        in_step = tf.compat.v1.get_default_graph() is self._graph
+        return not self.eager and in_step and tf.executing_eagerly()
 
     def synchronize(self, replica: int, point: SyncPoint) -> Any:
         """Waits until every local replica is at `point`, and returns this one's result."""

@@ -24,6 +24,7 @@ class ThreadState:
         self._creators = list(graph._variable_creator_stack)
         self._dependencies = list(graph._control_dependencies_stack)
         self._name_scope = tf.get_current_name_scope()
+        self._variable_scope = tf.compat.v1.get_variable_scope()
         summary = _tf.summary_ops_v2._summary_state
         self._summary = {field: getattr(summary, field) for field in _SUMMARY_FIELDS}
         self._op_callbacks = context.op_callbacks
@@ -34,7 +35,7 @@ class ThreadState:
         self._restorers = [each.capture_thread_state() for each in frameworks.supported]
 
     @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
+    def entered(self, replica: int) -> Iterator[None]:
         """Applies the settings to a new thread, which then ends and so needs little undoing."""
         for field, value in self._summary.items():
             setattr(_tf.summary_ops_v2._summary_state, field, value)
@@ -52,6 +53,12 @@ class ThreadState:
                 self._graph._control_dependencies_stack = list(self._dependencies)
             tf.compat.v1.get_default_graph()._variable_creator_stack = list(self._creators)
             stack.enter_context(_tf.context.device_policy(self._device_policy))
+            reuse = tf.compat.v1.AUTO_REUSE if replica else None  # The first one has made them.
+            stack.enter_context(
+                tf.compat.v1.variable_scope(
+                    self._variable_scope, reuse=reuse, auxiliary_name_scope=False
+                )
+            )
             if self._name_scope:
                 stack.enter_context(tf.name_scope(f"{self._name_scope}/"))
             for tape in self._tapes:
