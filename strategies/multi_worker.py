@@ -87,7 +87,7 @@ def _resolver(
     """Returns the resolver that programs written for tf.distribute ask who they are."""
     task_type, task_id = membership.task_type, membership.task_id
     jobs = {job: list(addresses) for job, addresses in membership.jobs.items()}
-    if task_type is None and workers.size > 1:
+    if not jobs and workers.size > 1:  # MPI has no addresses to give.
         task_type, task_id = "worker", workers.index
         jobs = {"worker": [f"rank-{rank}:0" for rank in range(workers.size)]}
     return tf.distribute.cluster_resolver.SimpleClusterResolver(

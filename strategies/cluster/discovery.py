@@ -10,6 +10,8 @@ from strategies.cluster import kubeflow, other_launchers, slurm, tf_config
 from strategies.cluster.environment import read_count
 from strategies.cluster.membership import Membership
 
+# A copy of the TF_CONFIG that `tfdist run` writes for MPI's ranks. Any other one selects gRPC.
+MPI_TF_CONFIG = "TFDIST_MPI_TF_CONFIG"
 MPI_INSTALL_HINT = (
     "Run `pip install mpi4py mpich` (the mpich extra) to get an MPI with it, or "
     "`pip install mpi4py` (the mpi extra) to use an MPI that is already installed."
@@ -36,6 +38,7 @@ def discover(
         raise ValueError(f'transport must be "mpi", "collective" or None, got {transport!r}.')
     resolved = None if cluster_resolver is None else tf_config.from_resolver(cluster_resolver)
     described = resolved or tf_config.from_tf_config(environ.get("TF_CONFIG", ""))
+    described = _described_rank(described, environ) or described
     if transport == "mpi":
         return _forced_mpi(described, environ)
     found = described or _from_launcher(environ)
@@ -53,6 +56,15 @@ def discover(
         if transport == "collective":
             return dataclasses.replace(found, transport="collective")
     return found
+
+
+def _described_rank(described: Membership | None, environ: Mapping[str, str]) -> Membership | None:
+    """Returns an MPI rank's membership, if `described` is only what `tfdist run` says of it."""
+    launchers = tf_config.from_tf_config(environ.get(MPI_TF_CONFIG, ""))
+    if described is None or launchers is None or described.jobs != launchers.jobs:
+        return None
+    ranked = from_mpiexec(environ)
+    return ranked and dataclasses.replace(ranked, jobs=described.jobs)
 
 
 def _from_launcher(environ: Mapping[str, str]) -> Membership:
@@ -89,6 +101,8 @@ def from_mpiexec(environ: Mapping[str, str]) -> Membership | None:
 
 def _forced_mpi(described: Membership | None, environ: Mapping[str, str]) -> Membership:
     require_mpi4py()
+    if described and described.transport == "mpi":
+        return described
     if ranked := from_mpiexec(environ) or other_launchers.from_rank(environ):
         return ranked
     has_other_mpi_launcher = "PMI_SIZE" in environ or "PMIX_RANK" in environ

@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from strategies.cluster.discovery import MPI_TF_CONFIG
 from strategies.launcher import hosts, processes, root_cause, supervisor
 from strategies.launcher.evidence import Evidence
 from strategies.launcher.mpiexec import Mpiexec
@@ -40,7 +41,7 @@ class Job:
     Attributes:
         command: The script and its arguments.
         allocations: The workers on this host, by their index in the whole group.
-        mpiexec: What starts them, or None to start them directly with a TF_CONFIG.
+        mpiexec: What starts them, or None to start them directly.
         addresses: For TF_CONFIG, those of the whole group, or None to take free ports here.
     """
 
@@ -130,17 +131,16 @@ class _Attempt:
             "TFDIST_RESTART": str(restart),
             "PYTHONUNBUFFERED": "1",
         }
+        cluster = {"worker": job.addresses or hosts.free_loopback_addresses(len(job.allocations))}
+        names = ["TF_CONFIG", MPI_TF_CONFIG] if job.mpiexec else ["TF_CONFIG"]
+        for index in job.allocations:
+            config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+            self._write_plan(index, variables | dict.fromkeys(names, config))
+            if not job.mpiexec:
+                self._spawn(supervisor.command(self._folder, index), [index], stdin=None)
         if job.mpiexec:
-            for index in job.allocations:
-                self._write_plan(index, variables)
             command = job.mpiexec.command(len(job.allocations), supervisor.command(self._folder))
             self._spawn(command, list(job.allocations), stdin=subprocess.DEVNULL)
-            return
-        cluster = {"worker": job.addresses or hosts.free_loopback_addresses(len(job.allocations))}
-        for index in job.allocations:
-            config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
-            self._write_plan(index, {**variables, "TF_CONFIG": json.dumps(config)})
-            self._spawn(supervisor.command(self._folder, index), [index], stdin=None)
 
     def _write_plan(self, index: int, variables: Mapping[str, str]) -> None:
         allocation, note = self._job.allocations[index], self._folder / f"leaving-{index}.json"
@@ -158,10 +158,8 @@ class _Attempt:
         (self._folder / f"plan-{index}.json").write_text(json.dumps(plan))
 
     def _spawn(self, command: list[str], workers: list[int], stdin: int | None) -> None:
-        # A TF_CONFIG left in the shell would take precedence over MPI.
-        environment = {name: value for name, value in os.environ.items() if name != "TF_CONFIG"}
         streams: dict[str, Any] = {"stdin": stdin, "stdout": self._log, "stderr": self._log}
-        process = subprocess.Popen(command, env=environment, start_new_session=True, **streams)
+        process = subprocess.Popen(command, start_new_session=True, **streams)
         self._started[process] = workers
 
     def _supervise(self) -> Callable[[], Failure | None]:

@@ -1,5 +1,6 @@
 """How a strategy's variables reach the other replicas."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,13 +55,16 @@ class VariableGroup:
         return context is not None and context.is_setting_up()
 
     def read_total(self, variable: SyncOnReadVariable) -> tf.Tensor:
-        if self._can_read_at_call(variable):
-            return tf.compat.v1.get_default_graph().capture_call_time_value(
-                lambda: self._read_at_call(variable),
-                tf.TensorSpec(variable.shape, variable.dtype),
-                key=variable._identity,
-            )
-        return self.read_totals([variable])[0]
+        if not self._can_read_at_call(variable):
+            return self.read_totals([variable])[0]
+        # Not `capture_call_time_value`, which would make a calling function read it at its start.
+        captures, key = tf.compat.v1.get_default_graph().function_captures, variable._identity
+        if key not in captures.by_ref_internal:
+            spec = tf.TensorSpec(variable.shape, variable.dtype)
+            placeholder = tf.compat.v1.placeholder(spec.dtype, spec.shape)
+            read = functools.partial(self._read_at_call, variable)
+            captures.add_or_replace(key, read, placeholder, spec, is_by_ref=True)
+        return captures.by_ref_internal[key]
 
     def _can_read_at_call(self, variable: SyncOnReadVariable) -> bool:
         """Whether the function being traced can be handed the total, and so hold no exchange.
@@ -94,7 +98,7 @@ class VariableGroup:
         totals = self._combine(aggregations, list(zip(*parts, strict=True)))
         if tf.executing_eagerly() and self._communicator.workers.size > 1:
             for variable, part, total in zip(variables, parts, totals, strict=True):
-                vars(variable)["_last_total"] = (part, total)
+                variable._last_total = (part, total)
         return totals
 
     def read_for_saving(self, variable: SyncOnReadVariable) -> tf.Tensor:
