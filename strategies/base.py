@@ -33,6 +33,7 @@ class SynchronousStrategy(tf.distribute.Strategy):
         options: Options = None,
         cluster_resolver: tf.distribute.cluster_resolver.ClusterResolver | None = None,
         sync_batch_norm: bool = False,
+        shard_optimizer: bool = False,
     ) -> None:
         patches.install()
         view_patches.install()
@@ -40,6 +41,7 @@ class SynchronousStrategy(tf.distribute.Strategy):
         keras2.install_on_import()
         self._workers = workers
         self._sync_batch_norm = sync_batch_norm
+        self._shard_optimizer = shard_optimizer
         local = device_names.resolve_devices(devices)
         mine = json.dumps([local, device_names.cards(local)]).encode()
         members, cards = zip(*map(json.loads, workers.gather_bytes("start-up", mine)), strict=True)

@@ -21,6 +21,8 @@ class MirroredStrategy(SynchronousStrategy):
             Naming `CPU:1` or higher makes virtual CPUs, if TensorFlow has run nothing yet.
         cross_device_ops: How to sum. By default NCCL between GPUs, and else on one device.
         sync_batch_norm: Whether every batch normalisation uses the whole batch's statistics.
+        shard_optimizer: Whether each replica keeps and updates only its part of an optimizer's
+            state. The result and the saved files are the same.
 
     >>> strategy = MirroredStrategy(["CPU:0", "CPU:1"])
     >>> with strategy.scope():
@@ -35,6 +37,13 @@ class MirroredStrategy(SynchronousStrategy):
         cross_device_ops: tf.distribute.CrossDeviceOps | None = None,
         *,
         sync_batch_norm: bool = False,
+        shard_optimizer: bool = False,
     ) -> None:
         workers = Workers(None, resolve_timeout())
-        super().__init__(workers, devices, cross_device_ops, sync_batch_norm=sync_batch_norm)
+        super().__init__(
+            workers,
+            devices,
+            cross_device_ops,
+            sync_batch_norm=sync_batch_norm,
+            shard_optimizer=shard_optimizer,
+        )
