@@ -18,6 +18,7 @@ COMPARED = jobs.names(
     "view_cases",
     "random_cases",
     "worker_cases",
+    "api_cases",
     "shard_cases",
 )
 SELF_CHECKING = jobs.names("strategy_cases", "input_cases", "record_cases")

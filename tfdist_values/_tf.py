@@ -4,6 +4,7 @@ import tensorflow as tf
 
 try:
     from tensorflow.core.function.polymorphism import function_type
+    from tensorflow.core.function.trace_type import default_types
     from tensorflow.python import pywrap_tfe
     from tensorflow.python.autograph.core import ag_ctx
     from tensorflow.python.autograph.core import config as autograph_config
@@ -39,6 +40,7 @@ try:
     )
     from tensorflow.python.saved_model import save_context
     from tensorflow.python.trackable import base as trackable
+    from tensorflow.python.trackable import resource as trackable_resource
     from tensorflow.python.training.saving import saveable_object_util
     from tensorflow.python.util import tf_stack
 except ImportError as error:

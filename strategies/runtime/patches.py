@@ -18,10 +18,6 @@ _HASH = "_tfdist_hash"
 def install() -> None:
     """Takes effect when the first strategy is made."""
     versions.check()
-    # Autograph would otherwise rewrite this library as if it were the user's step.
-    config = _tf.autograph_config
-    rules = [config.DoNotConvert(package) for package in ("strategies", "tfdist_values")]
-    config.CONVERSION_RULES = (*rules, *config.CONVERSION_RULES)
     Patch(_tf.concrete_function.ConcreteFunction, "_call_flat", _call_guarded).apply()
     Patch(_tf.function_type.FunctionType, "__hash__", _hash_once).apply()
     IN_REPLICAS.add(
