@@ -23,6 +23,8 @@ class MirroredStrategy(SynchronousStrategy):
         sync_batch_norm: Whether every batch normalisation uses the whole batch's statistics.
         shard_optimizer: Whether each replica keeps and updates only its part of an optimizer's
             state. The result and the saved files are the same.
+        bytes_per_pack: The size of the buckets in which gradients are summed while the backward
+            pass goes on. By default 8 MiB.
 
     >>> strategy = MirroredStrategy(["CPU:0", "CPU:1"])
     >>> with strategy.scope():
@@ -38,12 +40,14 @@ class MirroredStrategy(SynchronousStrategy):
         *,
         sync_batch_norm: bool = False,
         shard_optimizer: bool = False,
+        bytes_per_pack: int = 0,
     ) -> None:
         workers = Workers(None, resolve_timeout())
         super().__init__(
             workers,
             devices,
             cross_device_ops,
+            tf.distribute.experimental.CommunicationOptions(bytes_per_pack),
             sync_batch_norm=sync_batch_norm,
             shard_optimizer=shard_optimizer,
         )

@@ -17,6 +17,7 @@ Destinations: TypeAlias = str | tf.Tensor | tf.Variable | tf.distribute.Distribu
 
 # A higher index is taken for a mistake, as each device costs threads and memory.
 _MOST_VIRTUAL_CPUS = 256
+STAND_INS = "TFDIST_CPUS_AS_GPUS"
 
 
 def make_virtual_cpus(devices: Iterable[Device] | None) -> None:
@@ -76,13 +77,20 @@ def resolve_devices(devices: Iterable[Device] | None) -> tuple[str, ...]:
 
 
 def is_gpu(device: Device) -> bool:
-    return "GPU" in str(getattr(device, "name", device)).upper()
+    """Whether a device is a card, or stands in for one.
+
+    With TFDIST_CPUS_AS_GPUS=1, every CPU but the first does, so that the code for cards can run
+    where there are none.
+    """
+    name = str(getattr(device, "name", device)).upper()
+    stands_in = os.environ.get(STAND_INS) == "1" and not name.endswith(("CPU", "CPU:0"))
+    return "GPU" in name or stands_in
 
 
 def cards(devices: Sequence[str]) -> list[str | None]:
     """Identifies the card behind each GPU, across hosts. Virtual GPUs have their card's."""
-    if not any(map(is_gpu, devices)):
-        return [None] * len(devices)
+    if not any("GPU" in device for device in devices):
+        return [f"{socket.gethostname()}/{os.getpid()}{d}" if is_gpu(d) else None for d in devices]
     visible, reachable = os.environ.get("CUDA_VISIBLE_DEVICES"), gpus.uuids()
     by_logical_index = []
     for gpu in tf.config.get_visible_devices("GPU"):

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from strategies.collectives import encoding
-from strategies.collectives.compression import Compression
+from strategies.collectives.compression import HalfPrecision
 from strategies.collectives.rules import SCATTER, STACK, SUM, Rule
 from strategies.transport import buffers
 from strategies.transport.base import Transport
@@ -114,7 +114,7 @@ class Plan:
             self.signature += f" in packs of {bytes_per_pack} bytes"
 
     def run(
-        self, transport: Transport, joined: Sequence[np.ndarray], compression: Compression | None
+        self, transport: Transport, joined: Sequence[np.ndarray], compression: HalfPrecision | None
     ) -> list[np.ndarray]:
         """Given each pack's buffer and then the gathered values, returns them combined."""
         results = list(joined)
@@ -123,7 +123,7 @@ class Plan:
             if self.gathered and flat.nbytes <= _GATHERED_UP_TO_BYTES:
                 gathered.append((slot, SUM))
             elif compression is not None and pack.dtype == np.float32:
-                results[slot] = compression(transport, flat)
+                results[slot] = compression.on_host(transport, flat)
             else:
                 results[slot] = transport.sum(flat.view(_SUMMED_AS[pack.dtype])).view(pack.dtype)
         for slot, rule in enumerate((self._rules[i] for i in self.gathered), len(self.packs)):

@@ -1,5 +1,6 @@
 """Combines one request from every replica: first within this worker, then between workers."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -11,24 +12,35 @@ from strategies.cluster.devices import is_gpu
 from strategies.collectives.bucketing import DEFAULT_BYTES_PER_PACK
 from strategies.collectives.cross_device_ops import Algorithm
 from strategies.collectives.host import Workers
+from strategies.collectives.launch_watch import LaunchWatch
 from strategies.collectives.local import LocalCollectives
 from strategies.collectives.nccl import DeviceCollectives, Packs
 from strategies.collectives.request import Request
 from strategies.collectives.rules import CONCAT, SAME_SHAPES, SCATTER, STACK, SUM, Rule
+from strategies.collectives.shape_check import SharedCheck
+from strategies.runtime import graphs
 from tfdist_values import _tf
 
 
 class _Split(NamedTuple):
-    """A request in two parts. If the ring has one, the other ends with its description."""
+    """A request in two parts: for the host, and for the ring. The host compares `description`."""
 
     tensors: list[tf.Tensor]
     rules: list[Rule]
     ring_positions: Sequence[int] = ()
     ring_tensors: Sequence[tf.Tensor] = ()
     packs: Packs = ()
+    description: str | tf.Tensor = ""
+
+    def for_host(self, host: str) -> tuple[list[tf.Tensor], list[Rule]]:
+        if not self.packs:
+            return self.tensors, self.rules
+        with tf.device(host):
+            description = tf.convert_to_tensor(self.description)
+        return [*self.tensors, description], [*self.rules, SAME_SHAPES]
 
     def merged(self, combined: Sequence[tf.Tensor], totals: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        merged = list(combined[:-1])
+        merged = list(combined[: len(self.tensors)])
         for position, total in zip(self.ring_positions, totals, strict=True):
             merged.insert(position, total)
         return merged
@@ -53,19 +65,31 @@ class Communicator:
         self.local = LocalCollectives(self.devices, self.first_replica, workers)
         self._ring_bytes_per_pack = bytes_per_pack
         self._adds_on_gpu = is_gpu(algorithm.one_device.reduce_to_device or self.devices[0])
-        self._ring = None
+        self._ring, self._launch_watch = None, None
         everyone = [name for names in members for name in names]
         one_kind = len(set(map(is_gpu, everyone))) == 1  # A collective group cannot mix them.
         if algorithm.hint is not None and self.num_replicas > 1 and one_kind:
             self._ring = DeviceCollectives(devices, everyone, algorithm)
-            self._sum_eagerly = tf.function(
-                self._sum_in_place, autograph=False, reduce_retracing=True
+            self._launch_eagerly = tf.function(
+                self._launch_in_place, autograph=False, reduce_retracing=True
             )
-            if workers.process_group is not None:
-                workers.process_group.uses_device_collectives = True
+            if (group := workers.process_group) is not None:
+                group.uses_device_collectives = True
+                self._launch_watch = LaunchWatch(
+                    len(devices), group.monitor, workers.host, workers.timeout
+                )
 
-    def in_replica(self, replica: int, request: Request, options: Any = None) -> list[tf.Tensor]:
-        """Adds one replica's side of a collective to its graph, which may be a branch or a loop."""
+    @property
+    def has_device_collectives(self) -> bool:
+        return self._ring is not None
+
+    def in_replica(
+        self, replica: int, request: Request, options: Any = None, check: SharedCheck | None = None
+    ) -> list[tf.Tensor]:
+        """Adds one replica's side of a collective to its graph, which may be a branch or a loop.
+
+        Pass a `check` only where every replica's trace knows the same sizes.
+        """
         if self.num_replicas == 1 or not request.tensors:
             return request.tensors
         if max(self.replicas_by_worker) > 1 and not request.is_gradient:
@@ -73,23 +97,25 @@ class Communicator:
         if len(self.devices) == 1 and self._ring is None:
             combined = self._combine(request, request.rules, options, [request.tensors])
             return self._own(replica, request, combined)
-        signature = request.signature()
+        split, host = self._split(replica, request, options), self.workers.host
 
-        def collective() -> list[tf.Tensor]:
-            split = self._split(replica, request, options)
-            combine = functools.partial(self._combine, request, split.rules, options)
-            if self._ring is None:
-                return self.local.exchange(replica, signature, split.tensors, combine)
-            with tf.device(self.workers.host):
-                combined = self.local.exchange(replica, signature, split.tensors, combine)
-            if not split.packs:
-                return combined
-            with tf.control_dependencies(combined):
-                totals = self._ring.launch(replica, split.ring_tensors, split.packs)
-            return split.merged(combined, totals)
+        def on_host(split: _Split) -> list[tf.Tensor]:
+            tensors, rules = split.for_host(host)
+            combine = functools.partial(self._combine, request, rules, options)
+            with contextlib.nullcontext() if self._ring is None else tf.device(host):
+                return self.local.exchange(replica, request.signature(), tensors, combine)
 
-        results = self.local.track(replica, signature, collective)
-        return self._own(replica, request, results)
+        if not split.packs:
+            return self._own(replica, request, on_host(split))
+        if check is None or split.tensors or not isinstance(split.description, str):
+            combined = on_host(split)
+        else:
+            with tf.device(host):
+                text = check.add(f"{request.signature()} {split.description}")
+            combined = check.passed = check.passed or on_host(split._replace(description=text))
+        with tf.control_dependencies(combined[-1:]):
+            totals = self._launch(replica, split.ring_tensors, split.packs)
+        return self._own(replica, request, split.merged(combined, totals))
 
     def _own(self, replica: int, request: Request, results: list[tf.Tensor]) -> list[tf.Tensor]:
         """Returns a replica's results, given those of its worker, with what shapes are known."""
@@ -113,15 +139,16 @@ class Communicator:
         splits = [
             self._split(replica, request, options) for replica, request in enumerate(requests)
         ]
+        tensors, rules = zip(*(split.for_host(self.workers.host) for split in splits), strict=True)
         with tf.device(self.devices[0]):
-            combined = self._combine(first, splits[0].rules, options, [s.tensors for s in splits])
+            combined = self._combine(first, rules[0], options, tensors)
         if not splits[0].packs:
             return [self._own(r, first, combined) for r in range(len(requests))]
         parts = [split.ring_tensors for split in splits]
-        sum_on_all = self._sum_eagerly if tf.executing_eagerly() else self._sum_on_all
+        launch = self._launch_eagerly if tf.executing_eagerly() else self._launch_on_all
         with tf.control_dependencies(combined), _tf.record.stop_recording():
-            totals = sum_on_all(parts, splits[0].packs)
-        if self.workers.size == 1 and splits[0].packs[0].rule == SUM:
+            totals = launch(parts, splits[0].packs)
+        if self.workers.size == 1 and all(pack.rule == SUM for pack in splits[0].packs):
             _record_sums(parts, totals)
         return [splits[0].merged(combined, total) for total in totals]
 
@@ -169,36 +196,48 @@ class Communicator:
     def _split(self, replica: int, request: Request, options: Any) -> _Split:
         if self._ring is None:
             return _Split(request.tensors, request.rules)
-        carried = list(map(self._ring.carries, request.tensors, request.rules))
+        carried = [
+            self._ring.carries(tensor, rule, request.is_for_replicas)
+            for tensor, rule in zip(request.tensors, request.rules, strict=True)
+        ]
         positions = [i for i, on_ring in enumerate(carried) if on_ring]
         if not positions:
             return _Split(request.tensors, request.rules)
         tensors = [request.tensors[i] for i in positions]
         limit = getattr(options, "bytes_per_pack", 0) or self._ring_bytes_per_pack
-        packs = self._ring.packs(tensors, [request.rules[i] for i in positions], limit)
+        compression = self.workers.compression if request.is_gradient else None
+        packs = self._ring.packs(tensors, [request.rules[i] for i in positions], limit, compression)
         description = self._ring.describe(replica, tensors, packs, self.workers.host)
         rest = [i for i, on_ring in enumerate(carried) if not on_ring]
         return _Split(
-            [*(request.tensors[i] for i in rest), description],
-            [*(request.rules[i] for i in rest), SAME_SHAPES],
+            [request.tensors[i] for i in rest],
+            [request.rules[i] for i in rest],
             positions,
             tensors,
             packs,
+            description,
         )
 
-    def _sum_on_all(
-        self, parts: Sequence[Sequence[tf.Tensor]], packs: Packs
-    ) -> list[list[tf.Tensor]]:
+    def _launch(self, replica: int, tensors: Sequence[tf.Tensor], packs: Packs) -> list[tf.Tensor]:
         assert self._ring is not None
-        sums = [
-            functools.partial(self._ring.launch, r, part, packs) for r, part in enumerate(parts)
-        ]
-        return [self.local.track(r, "all_reduce SUM", side) for r, side in enumerate(sums)]
+        graphs.require([self.local])
+        launch = functools.partial(self._ring.launch, replica, tensors, packs)
+        if (
+            self._launch_watch is None
+        ):  # Replicas of one process that agree all come, or one raises.
+            return launch()
+        with tf.device(self.devices[replica]):
+            return self._launch_watch.track(replica, list(tensors), launch)
 
-    def _sum_in_place(
+    def _launch_on_all(
         self, parts: Sequence[Sequence[tf.Tensor]], packs: Packs
     ) -> list[list[tf.Tensor]]:
-        totals = self._sum_on_all(parts, packs)
+        return [self._launch(replica, part, packs) for replica, part in enumerate(parts)]
+
+    def _launch_in_place(
+        self, parts: Sequence[Sequence[tf.Tensor]], packs: Packs
+    ) -> list[list[tf.Tensor]]:
+        totals = self._launch_on_all(parts, packs)
         # The copy that `tf.function` makes of each result would go to the first device and back.
         tf.compat.v1.get_default_graph()._add_device_to_stack(
             lambda op: op.inputs[0].device if op.inputs else op.device

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from strategies.collectives import encoding
 from strategies.collectives.bucketing import DEFAULT_BYTES_PER_PACK, Pack, Plan, Spec
-from strategies.collectives.compression import Compression
+from strategies.collectives.compression import HalfPrecision
 from strategies.collectives.flags import Flags
 from strategies.collectives.host_sequence import sequence_of
 from strategies.collectives.rules import Rule
@@ -25,13 +25,13 @@ _cached_plan = functools.lru_cache(maxsize=256)(Plan)
 
 
 class Workers:
-    """The processes of one job, as one strategy sees them. `link` is None for a lone worker."""
+    """The processes of one job, as one strategy sees them. A lone worker has no process group."""
 
     def __init__(
         self,
         process_group: ProcessGroup | None,
         timeout: float,
-        compression: Compression | None = None,
+        compression: HalfPrecision | None = None,
     ) -> None:
         self.process_group, self.timeout, self.compression = process_group, timeout, compression
         self.index, self.size = (

@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
+from strategies.cluster.devices import is_gpu
 from strategies.collectives.host import Workers
 from strategies.health import watchdog
 from strategies.health.timeout import Deadline
 from strategies.runtime import graphs, logs
-from strategies.transport import callers, grpc_start
+from strategies.transport import callers
 
 Combine = Callable[[list[list[tf.Tensor]]], list[tf.Tensor]]
 
@@ -29,7 +30,7 @@ class LocalCollectives:
     """Traces each replica's side of a collective, and ends a wait for one that never comes."""
 
     def __init__(self, devices: Sequence[str], first_replica: int, workers: Workers) -> None:
-        replicas, self._all_cpus = len(devices), all("CPU" in device for device in devices)
+        replicas, self._all_cpus = len(devices), not any(map(is_gpu, devices))
         self._first_replica, self._workers, self._host = first_replica, workers, workers.host
         self._statuses = [
             graphs.plain_variable(np.int64(0), self._host, "tfdist_status") for _ in range(replicas)
@@ -49,14 +50,22 @@ class LocalCollectives:
         if replicas * workers.size > 1:
             watchdog.watch(self)
 
-    def track(
-        self, replica: int, what: str, collective: Callable[[], list[tf.Tensor]]
+    def exchange(
+        self, replica: int, signature: str, tensors: list[tf.Tensor], combine: Combine
     ) -> list[tf.Tensor]:
-        """Traces `collective` after the replica's earlier ones, where the watchdog sees it."""
+        """Returns `combine` of all replicas' tensors, which must keep their number and dtypes.
+
+        It runs after the replica's earlier ones, and where the watchdog sees it. A replica that is
+        still computing its tensors does not count as waiting.
+        """
         graphs.require([self])
-        site = self._sites.setdefault(what, len(self._sites) + 1) * _SITE
-        with tf.control_dependencies([self._add_to_status(replica, site + 1)]):
-            results = collective()
+        site = self._sites.setdefault(signature, len(self._sites) + 1) * _SITE
+        with tf.control_dependencies(tensors):
+            ready = tf.no_op()
+        with tf.control_dependencies([ready]):
+            entered = self._add_to_status(replica, site + 1)
+        with tf.control_dependencies([entered]):
+            results = self._exchange(replica, signature, tensors, combine)
         with tf.control_dependencies(results):
             self._add_to_status(replica, -site)
         return results
@@ -66,10 +75,9 @@ class LocalCollectives:
             handle, value = self._statuses[replica].handle, tf.constant(amount, tf.int64)
             return tf.raw_ops.AssignAddVariableOp(resource=handle, value=value)
 
-    def exchange(
+    def _exchange(
         self, replica: int, signature: str, tensors: list[tf.Tensor], combine: Combine
     ) -> list[tf.Tensor]:
-        """Returns `combine` of all replicas' tensors, which must keep their number and dtypes."""
         dtypes = [tensor.dtype for tensor in tensors]
         if replica > 0:
             with tf.control_dependencies([self._send(self._inboxes[replica], signature, tensors)]):
@@ -144,7 +152,7 @@ class LocalCollectives:
             if not self._running or self._failure is not None:
                 return
             self._failure, self._dirty = failure, True
-            with tf.init_scope():
+            with tf.init_scope(), tf.device(self._host):
                 for box in self._boxes():
                     self._send(box, "no collective", [tf.constant(0)])
 
@@ -164,12 +172,14 @@ class LocalCollectives:
     def tick(self, elapsed: float, interrupted: bool) -> None:
         """Implements `watchdog.Watched`."""
         process_group = self._workers.process_group
-        if not self._running or (process_group and process_group.monitor.wait):
+        if not self._running or (process_group and process_group.monitor.host_wait):
             self._last_seen = None
             self._note_missing("")
             return
-        seen = [int(status.numpy()) for status in self._statuses]
-        moving = seen != self._last_seen or max(seen) < _SITE
+        with tf.device(self._host):
+            seen = [int(status.numpy()) for status in self._statuses]
+        # With all of them there, the first is combining their tensors.
+        moving = seen != self._last_seen or max(seen) < _SITE or min(seen) >= _SITE
         deadline = self._deadline
         deadline.waited, self._last_seen = 0.0 if moving else deadline.waited + elapsed, seen
         if moving:
@@ -179,8 +189,7 @@ class LocalCollectives:
         sites = {number: what for what, number in list(self._sites.items())}
         what = deadline.operation = sites.get(max(seen) // _SITE, "several collectives at once")
         absent = [self._first_replica + r for r, status in enumerate(seen) if status < _SITE]
-        names = logs.name_all("replica", absent) or "the other devices"
-        self._note_missing(names if absent else "")
+        self._note_missing(names := logs.name_all("replica", absent))
         if process_group and process_group.monitor.failure is not None:
             self.interrupt(process_group.monitor.failure)
             return
@@ -192,8 +201,6 @@ class LocalCollectives:
         else:
             return
         self.interrupt(failure)
-        if not absent:  # They are inside a device collective, which only this can end.
-            grpc_start.abort(failure)
 
     def _note_missing(self, names: str) -> None:
         """Lets the other workers name them. Another strategy's idleness must not erase it."""

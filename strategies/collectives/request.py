@@ -16,10 +16,16 @@ _Rebuild = Callable[..., Any]
 
 @dataclasses.dataclass
 class Request:
-    """What one replica brings to one collective."""
+    """What one replica brings to one collective.
+
+    Attributes:
+        is_gradient: Whether it holds gradients for an optimizer, which may be compressed.
+        is_for_replicas: Whether every replica uses the results, and not just the caller of `run`.
+    """
 
     name: str
     is_gradient: bool = False
+    is_for_replicas: bool = False
     tensors: list[tf.Tensor] = dataclasses.field(default_factory=list)
     rules: list[Rule] = dataclasses.field(default_factory=list)
     _rebuilds: list[tuple[int, _Rebuild]] = dataclasses.field(default_factory=list)

@@ -36,7 +36,7 @@ class Wait(Deadline):
     """This worker's exchange in progress."""
 
     number: int
-    tag: int
+    tag: int | None
     signature: str
     announced: bool = False
     forgiven: float = 0.0
@@ -55,7 +55,8 @@ class Monitor:
     ) -> None:
         self._peers, self._events, self._interrupt = peers, events, interrupt
         self._others = [worker for worker in range(peers.size) if worker != peers.index]
-        self.wait: Wait | None = None
+        self.host_wait: Wait | None = None
+        self.device_wait: Wait | None = None
         self.exchanges = self.failed_steps = self.saving = 0
         self.missing_replicas = ""
         self.failure: tf.errors.OpError | None = None
@@ -71,6 +72,11 @@ class Monitor:
         events.subscribe(StepError, lambda event: self._step_errors.update({event.worker: event}))
         events.subscribe(Departure, lambda event: self.departures.update({event.worker: event}))
         events.subscribe(Failure, self._adopt)
+
+    @property
+    def wait(self) -> Wait | None:
+        """The exchange in progress, or else a device collective that has stalled."""
+        return self.host_wait or self.device_wait
 
     def announce(self) -> None:
         """Tells the others, once, which exchange this worker is in."""
@@ -198,7 +204,7 @@ class Monitor:
                 )
 
     def _check_signatures(self, wait: Wait) -> None:
-        for worker, status in list(self.statuses.items()):
+        for worker, status in list(self.statuses.items()) if wait.tag is not None else ():
             if status.failed_steps != self.failed_steps:
                 continue  # That explains the tags, and the worker with fewer says so.
             if status.number == wait.number and status.tag not in (None, wait.tag):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from strategies.cluster.devices import is_gpu
 from strategies.collectives import encoding
 from strategies.collectives.communicator import Communicator
 from strategies.inputs import batch_spec as batches
@@ -79,7 +80,7 @@ class Feed(abc.ABC):
 
     def element(self, shares: Sequence[Sequence[Any]]) -> Any:
         devices = self._communicator.devices
-        if self.to_device and (len(devices) > 1 or "CPU" not in devices[0]):
+        if self.to_device and (len(devices) > 1 or is_gpu(devices[0])):
             shares = [copy_to(d, list(leaves)) for d, leaves in zip(devices, shares, strict=True)]
         return self.layout.nest_replicas(shares, PerReplica)
 
@@ -150,7 +151,8 @@ class GlobalBatches(Feed):
             is_data, leaves = self._on_host(
                 self._agree, [is_data, mark, serial], leaves, self._specs
             )
-        return is_data, self._cut(leaves)
+        with tf.device(self.workers.host):  # Or all rows would pass through the first card.
+            return is_data, self._cut(leaves)
 
     def _cut(self, leaves: Any) -> list[list[Any]]:
         count = self._communicator.num_replicas
@@ -235,9 +237,39 @@ class ReplicaBatches(Feed):
         have_data, marks, shares = zip(*taken, strict=True)
         if self._communicator.num_replicas == 1:
             return have_data[0], shares
+        if self.workers.size == 1 and not tf.executing_eagerly():
+            with tf.device(self.workers.host):
+                return self._any_has_data(have_data), self._with_widths(have_data, shares)
         return self._on_host(
             self._agree, [tf.stack(have_data), marks[0], serial], shares, self._share_specs()
         )
+
+    def _any_has_data(self, have_data: Sequence[tf.Tensor]) -> tf.Tensor:
+        some, checks = tf.reduce_any(have_data), []
+        try:
+            self.layout.require_rows()
+        except ValueError as error:  # Only a replica that runs out before the others needs rows.
+            checks.append(tf.Assert(tf.equal(some, tf.reduce_all(have_data)), [str(error)]))
+        with tf.control_dependencies(checks):
+            return tf.identity(some)
+
+    def _with_widths(self, have_data: Sequence[tf.Tensor], shares: Sequence[Any]) -> list[Any]:
+        """Gives each filler the widths of the first replica's batch that is data."""
+        filled = [list(leaves) for leaves in shares]
+        for position, spec in enumerate(self._specs):
+            if not isinstance(spec, tf.TensorSpec) or spec.shape[1:].is_fully_defined():
+                continue
+            widths = tf.shape(shares[-1][position])[1:]
+            for is_data, leaves in reversed(list(zip(have_data, shares, strict=True))):
+                widths = tf.cond(
+                    is_data, lambda v=leaves[position]: tf.shape(v)[1:], lambda w=widths: w
+                )
+            for is_data, leaves in zip(have_data, filled, strict=True):
+                leaf = leaves[position]
+                empty = functools.partial(tf.zeros, tf.concat([[0], widths], 0), leaf.dtype)
+                leaves[position] = tf.cond(is_data, lambda leaf=leaf: leaf, empty)
+                leaves[position].set_shape(spec.shape)
+        return filled
 
     def _agree(
         self, have_data: np.ndarray, mark: np.ndarray, serial: np.ndarray, arrays: list[np.ndarray]

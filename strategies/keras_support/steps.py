@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from strategies.cluster.devices import copy_to, is_gpu
 from strategies.inputs import dataset as inputs
 from strategies.inputs.inspection import Pipeline
 from strategies.inputs.iterator import DistributedIterator
@@ -40,7 +41,10 @@ class _AgreeingModel:
         return getattr(self._model, name)
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        return select_replica(0, self._strategy.run(function, args))
+        logs = select_replica(0, self._strategy.run(function, args))
+        communicator = communicator_of(self._strategy)
+        assert communicator is not None
+        return copy_to(communicator.workers.host, logs) if is_gpu(communicator.devices[0]) else logs
 
 
 def _step(model: keras.Model, function: Any, plan: Plan = Plan.SPLIT) -> Step:

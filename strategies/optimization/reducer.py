@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from strategies.cluster.devices import is_gpu
 from strategies.collectives import bucketing, request
 from strategies.optimization.fused import Update
 from strategies.partitioning import tape
@@ -118,7 +119,8 @@ class GradientReducer(CallState):
         """Whether no replica's gradients overflow, given whether this one's do not."""
         if self.is_summed:
             return finite
-        return self.replica.reduce("MIN", [finite], "overflow check")[0]
+        overflows = tf.cast(tf.logical_not(finite), tf.float32)  # A sum can stay on the cards.
+        return tf.equal(self.replica.reduce("SUM", [overflows], "overflow check")[0], 0)
 
     def sum(self, grads: Sequence[Gradient], variables: Sequence[tf.Variable]) -> list[Gradient]:
         """Sums in buckets, last layer first, so that one can leave while the rest is computed."""
@@ -130,7 +132,8 @@ class GradientReducer(CallState):
         variables: Sequence[tf.Variable],
         others: Sequence[tf.Tensor],
     ) -> tuple[list[Gradient], list[tf.Tensor]]:
-        replica, values = self.replica, [*grads, *others]
+        replica = self.replica
+        values = [*map(_with_known_shape, grads, variables), *others]
         sizes = {
             position: _bytes(grads[position], variables[position])
             for position in reversed(range(len(grads)))
@@ -139,9 +142,13 @@ class GradientReducer(CallState):
         # Eagerly the backward pass is over, so buckets would only add waits.
         limit = math.inf if tf.executing_eagerly() else replica.communicator.bytes_per_pack
         buckets = bucketing.buckets(sizes, limit)
+        if others:
+            # Only the host sums integers, and a card's gradients must not wait for that.
+            on_cards = replica.communicator.has_device_collectives
+            if on_cards and not all(other.dtype.is_floating for other in others):
+                buckets.append([])
+            buckets[-1] += range(len(grads), len(values))
         for bucket in buckets:
-            if bucket is buckets[-1]:
-                bucket += range(len(grads), len(values))
             members = [values[position] for position in bucket]
             asked = request.reduction("SUM", members, replica.count, "gradient all_reduce")
             asked.is_gradient = True
@@ -157,8 +164,7 @@ class GradientReducer(CallState):
         on its own writes. A GPU needs no such order, as it works on while the host waits.
         """
         replica, workers = self.replica, self.replica.communicator.workers
-        on_cpu = "CPU" in replica.device
-        if tf.executing_eagerly() or workers.size == 1 or replica.index or not on_cpu:
+        if tf.executing_eagerly() or workers.size == 1 or replica.index or is_gpu(replica.device):
             yield
             return
         graph = tf.compat.v1.get_default_graph()
@@ -172,6 +178,18 @@ def current_reducer() -> GradientReducer | None:
     """The reducer of the replica in progress, if that is in an optimizer's update."""
     replica = current_replica()
     return replica.state(GradientReducer) if replica and replica.mode.updating else None
+
+
+def _with_known_shape(grad: Gradient, variable: tf.Variable) -> Gradient:
+    """Gives the trace the variable's shape, so that all replicas' traces know the same."""
+    if not isinstance(grad, (tf.Tensor, tf.IndexedSlices)) or tf.executing_eagerly():
+        return grad
+    shape = tf.TensorShape(variable.shape)
+    if isinstance(grad, tf.IndexedSlices):
+        values = tf.ensure_shape(grad.values, tf.TensorShape([None]).concatenate(shape[1:]))
+        return tf.IndexedSlices(values, tf.ensure_shape(grad.indices, [None]), grad.dense_shape)
+    is_open = not grad.shape.is_fully_defined() and grad.shape.is_compatible_with(shape)
+    return tf.ensure_shape(grad, shape) if is_open else grad
 
 
 def _bytes(grad: tf.Tensor | tf.IndexedSlices, variable: tf.Variable) -> int:

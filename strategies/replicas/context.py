@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
+from strategies.cluster.devices import is_gpu
 from strategies.collectives import request as requests
 from strategies.collectives.request import Request
+from strategies.collectives.shape_check import SharedCheck
 from strategies.replicas import gradients, scatter
 from strategies.replicas.scheduler import SyncPoint
 from tfdist_values import _tf, regroup, select_replica
@@ -63,7 +65,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         self.count, self.host = run.communicator.num_replicas, run.communicator.workers.host
         self.view: GlobalView | None = None
         self.backward_order = gradients.BackwardOrder()
-        self.mode = Mode()
+        self.mode, self._check = Mode(), SharedCheck()
         self._states: dict[type, Any] = {}
         self._gradients_named: collections.Counter[tf.Graph | None] = collections.Counter()
         super().__init__(run.strategy, self.global_index)
@@ -187,9 +189,13 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         if self.view is not None:
             self.view.run_deferred()
         internal = contextlib.nullcontext() if self.view is None else self.view.internal()
+        request.is_for_replicas = True
         with _tf.record.stop_recording(), internal:
             if not tf.executing_eagerly():
-                return request.open(communicator.in_replica(self.index, request, options))
+                is_alike = request.is_gradient or self.view is not None
+                check = self._check if is_alike and self.is_top_level() else None
+                self._check = check or SharedCheck()
+                return request.open(communicator.in_replica(self.index, request, options, check))
             if not self.is_top_level() and self.count > 1:
                 raise RuntimeError(
                     f"{request.name} was called in tf.init_scope() while a step is traced, where "
@@ -201,7 +207,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
                     return communicator.across_replicas(all_requests, options)
 
             combined = self._run.synchronize(self.index, SyncPoint(request.name, request, resolve))
-            if len(communicator.devices) > 1 or "CPU" not in self.device:
+            if len(communicator.devices) > 1 or is_gpu(self.device):
                 combined = [t if t.device == self.device else tf.identity(t) for t in combined]
             return request.open(combined)
 

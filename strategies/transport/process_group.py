@@ -96,7 +96,7 @@ class ProcessGroup:
             if self.is_closed:
                 raise RuntimeError(f"This worker has left the job, so it cannot run {signature}.")
             tag, text = _digest(signature) + monitor.failed_steps, signature + detail
-            wait = monitor.wait = Wait(
+            wait = monitor.host_wait = Wait(
                 excerpt(text, 0), seconds, number=monitor.exchanges + 1, tag=tag, signature=text
             )
             try:
@@ -112,7 +112,7 @@ class ProcessGroup:
                 watchdog.raise_if_ctrl_c(error)
                 raise
             finally:
-                monitor.wait = None
+                monitor.host_wait = None
 
     def close(self) -> None:
         """Leaves the group, and ends its threads and connections. A second call does nothing.

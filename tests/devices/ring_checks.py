@@ -105,6 +105,33 @@ def check_packs_of_one_size_stay_apart(strategy, mode):
         np.testing.assert_array_equal(totals, expected)
 
 
+def check_gathers_of_any_length(strategy, mode):
+    def part(index, dtype):
+        return tf.cast(tf.reshape(tf.range(6 * (index - 1)) + index, [2, index - 1, 3]), dtype)
+
+    def step():
+        parts = [part(rank(), dtype) for dtype in dtypes]
+        parts += [hidden(parts[0]), tf.zeros([0, rank(), 2])]
+        return tf.distribute.get_replica_context().all_gather(parts, -2)
+
+    dtypes = (tf.float32, tf.float16, tf.bfloat16, tf.int32, tf.uint8)
+    whole = np.concatenate([part(r + 1, tf.int32) for r in range(strategy.num_replicas_in_sync)], 1)
+    for *gathered, empty in on_each(strategy, mode, step):
+        assert [tensor.dtype for tensor in gathered] == [*dtypes, tf.float32]
+        assert empty.shape == (0, sum_of_ranks(strategy), 2)
+        for tensor in gathered:
+            np.testing.assert_array_equal(tf.cast(tensor, tf.int32), whole)
+
+
+def check_reduce_scatter(strategy, mode):
+    def step():
+        values = tf.range(2.0 * strategy.num_replicas_in_sync) * rank()
+        return rank(), tf.distribute.get_replica_context().reduce_scatter("SUM", values)
+
+    for index, own in on_each(strategy, mode, step):
+        np.testing.assert_array_equal(own, (np.arange(-2, 0) + 2 * index) * sum_of_ranks(strategy))
+
+
 def check_outside_the_replicas(strategy, mode):
     def reduce():
         values = strategy.run(lambda: (tf.fill([3], float(rank())), tf.constant(rank())))

@@ -1,7 +1,12 @@
 """Really runs the device collectives: TensorFlow's ring on CPUs, and NCCL where there are GPUs."""
 
+import os
 import pickle
+import signal
+import threading
+import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import ring_checks
@@ -19,6 +24,13 @@ EVERY_CHECK = [(f"{name}_{mode}", check, mode) for name, check in CHECKS.items()
 def ring(count=3, num_packs=1):
     devices = [f"CPU:{index}" for index in range(count)]
     return strategies.MirroredStrategy(devices, strategies.HierarchicalCopyAllReduce(num_packs))
+
+
+def slowly(value, seconds):
+    late = tf.numpy_function(
+        lambda v: time.sleep(seconds) or v, [value], value.dtype, stateful=False
+    )
+    return tf.ensure_shape(late, value.shape)
 
 
 def has_launched(strategy):
@@ -62,6 +74,36 @@ class RingOnCpusTest(parameterized.TestCase):
         with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "NaN"):
             step(tf.constant(np.nan))
         self.assertEqual(strategy.experimental_local_results(step(tf.constant(2.0))), (3, 3))
+
+    def test_error_after_the_others_have_launched_leaves_the_ring_usable(self):
+        strategy = ring(2)
+
+        def on_replica(x):
+            late = slowly(x, 0.3) if rank() == 2 else tf.constant(2.0)
+            return all_reduce(tf.debugging.check_numerics(late, "x"))
+
+        step = tf.function(lambda x: strategy.run(on_replica, (x,)).values)
+        for _ in range(2):
+            with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "NaN"):
+                step(tf.constant(np.nan))
+            self.assertEqual(step(tf.constant(1.0)), (3, 3))
+
+    @parameterized.parameters(strategies.HierarchicalCopyAllReduce(), None)
+    def test_a_slow_step_outlasts_the_timeout_and_survives_ctrl_c(self, ops):
+        with mock.patch.dict(os.environ, TFDIST_TIMEOUT="0.4"):
+            strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"], ops)
+
+        @tf.function
+        def step(x):
+            value = strategy.run(lambda: all_reduce(x))
+            return strategy.run(lambda v: all_reduce(v), (slowly(value.values[0], 1.5),)).values
+
+        self.assertEqual(step(tf.constant(1.0)), (4, 4))
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with self.assertRaises(KeyboardInterrupt):
+            step(tf.constant(1.0))
+            time.sleep(1)
+        self.assertEqual(on_each(strategy, "traced", lambda: all_reduce(1.0)), (2, 2))
 
     @parameterized.parameters(*MODES)
     def test_only_the_collective_moves_values_between_devices(self, mode):
@@ -139,6 +181,7 @@ class RingOnCpusTest(parameterized.TestCase):
         "keras_cases.steps_per_execution",
         "keras_cases.batch_norm_synchronized",
         "keras_cases.gradient_accumulation",
+        "batch_cases.gradient_penalty",
     )
     def test_keras_gives_the_result_of_one_device(self, name):
         result = jobs.run_case(name, strategy := ring(2), self.create_tempdir().full_path)

@@ -123,14 +123,14 @@ class NcclGraphTest(parameterized.TestCase):
                 self.assertContainsSubset(own[:position], ancestors(call))
                 self.assertNoCommonElements(others, ancestors(call))
 
-    def test_launch_follows_the_comparison_which_follows_the_values(self):
+    def test_launch_follows_the_comparison_which_waits_for_no_value(self):
         values = []
         graph = trace_step(on_gpus(), lambda: values.append(large()) or all_reduce(values[-1]))
         for device, value in zip(GPUS, values, strict=True):
             before = ancestors(launches(graph, device)[0].call)
             self.assertIn("Assert", {op.type for op in before})
-            (post,) = (op for op in before if op.type == "StringJoin")
-            self.assertIn(value.op, ancestors(post))
+            for check in (op for op in before if op.type == "Assert"):
+                self.assertNotIn(value.op, ancestors(check))
 
     @parameterized.product(where=["inside", "outside"], shape_is_known=[True, False])
     def test_nothing_large_leaves_its_device(self, where, shape_is_known):
