@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from strategies.base import SynchronousStrategy
 from strategies.checkpoint import preemption, saver
-from strategies.cluster.devices import is_gpu
+from strategies.cluster.devices import is_gpu, make_virtual_cpus
 from strategies.cluster.discovery import discover
 from strategies.cluster.membership import Membership
 from strategies.collectives.compression import find_compression
@@ -54,7 +54,8 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         versions.check()  # Joining the cluster already leans on TensorFlow's internals.
         seconds = resolve_timeout(timeout, getattr(communication_options, "timeout_seconds", None))
         compress = find_compression(compression)
-        devices = list(devices) if isinstance(devices, Iterator) else devices  # It is read twice.
+        devices = list(devices) if isinstance(devices, Iterator) else devices  # It is read again.
+        make_virtual_cpus(devices)  # Joining starts TensorFlow.
         membership = discover(cluster_resolver, transport)
         workers = Workers(join.join(membership, seconds), seconds, compress)
         if membership.transport == "mpi" and workers.size > 1:
@@ -98,7 +99,7 @@ def _resolver(
     """Returns the resolver that programs written for tf.distribute ask who they are."""
     task_type, task_id = membership.task_type, membership.task_id
     jobs = {job: list(addresses) for job, addresses in membership.jobs.items()}
-    if task_type is None and workers.size > 1:
+    if not jobs and workers.size > 1:  # MPI has no addresses to give.
         task_type, task_id = "worker", workers.index
         jobs = {"worker": [f"rank-{rank}:0" for rank in range(workers.size)]}
     return tf.distribute.cluster_resolver.SimpleClusterResolver(

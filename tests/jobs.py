@@ -1,7 +1,8 @@
 """Runs cases on real workers. Starting TensorFlow is slow, so one job runs many.
 
 Setups are mirrored:D (D virtual CPUs), workers:W or workers:WxD (found through TF_CONFIG), and
-mpi:W or mpi:WxD (ranks under mpiexec). As a program, this is one worker.
+mpi:W or mpi:WxD (ranks under mpiexec). plain:1 is a process with no strategy.
+As a program, this is one worker.
 """
 
 import contextlib
@@ -122,12 +123,14 @@ def main(setup, folder, *cases):
 
     import strategies
 
-    devices = parse(setup)[2]
-    parts = [tf.config.LogicalDeviceConfiguration()] * devices
-    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
-    strategy = strategies.MultiWorkerMirroredStrategy(
-        devices=[f"CPU:{index}" for index in range(devices)], timeout=90
-    )
+    kind, workers, devices = parse(setup)
+    if kind == "plain":
+        strategy = tf.distribute.get_strategy()
+    else:
+        strategy = strategies.MultiWorkerMirroredStrategy(
+            devices=[f"CPU:{index}" for index in range(devices)], timeout=90
+        )
+    index = getattr(strategy, "worker_index", 0)
     for name in cases:
         scratch = Path(folder, name)
         scratch.mkdir(exist_ok=True)
@@ -138,8 +141,9 @@ def main(setup, folder, *cases):
         except Exception:
             traceback.print_exc()
             raise SystemExit(1) from None
-        Path(folder, f"{name}-{strategy.worker_index}.result").write_bytes(pickle.dumps(result))
-        strategy.barrier()
+        Path(folder, f"{name}-{index}.result").write_bytes(pickle.dumps(result))
+        if workers > 1:
+            strategy.barrier()
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ class ShardedVariable(SyncedVariable):
     def _value_to_save(self) -> tf.Tensor:
         return self.value()
 
-    def _shares(self, value: tf.Tensor) -> Sequence[tf.Tensor]:
+    def _component_values(self, value: tf.Tensor) -> Sequence[tf.Tensor]:
         value, first = tf.ensure_shape(value, self.shape), self._communicator.first_replica
         if tf.executing_eagerly() and self._communicator.workers.size > 1:
             self.assigned_digest = zlib.crc32(tf.fingerprint(tf.reshape(value, [1, -1]))._numpy())
@@ -77,7 +77,7 @@ class ShardedVariable(SyncedVariable):
                 f"{write.method} does not work on {self.name!r}, which is sharded. Assign its "
                 "whole value, or do without shard_optimizer=True."
             )
-        values = self._shares(tf.convert_to_tensor(write.value, self.dtype))
+        values = self._component_values(tf.convert_to_tensor(write.value, self.dtype))
         own = None if (replica := _running_replica()) is None else replica.index
         parts = [write.replace(value=v) if own in (None, i) else None for i, v in enumerate(values)]
         return self._write_components(write, parts)
@@ -113,7 +113,9 @@ def sharding(communicator: Communicator) -> contextlib.AbstractContextManager[No
                 aggregation=tf.VariableAggregation.NONE,
             )
             variable = ShardedVariable(next_creator(**options), value.shape, communicator)
-            for component, part in zip(variable.values, variable._shares(value), strict=True):
+            for component, part in zip(
+                variable.values, variable._component_values(value), strict=True
+            ):
                 component.assign(part, read_value=False)
         return variable
 
