@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import math
+import time
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +19,8 @@ from strategies.inputs.record_sharding import OwnShares
 from strategies.inputs.sharding import ReplicaBatches, WholeBatches
 from strategies.runtime.logs import logger
 from tfdist_values import select_replica
+
+_SLOW_SECONDS = 30
 
 
 class Position:
@@ -44,7 +48,9 @@ class Position:
         self._started: Iterator[Any] | None = None
         # The random streams before the first epoch, and before the one that is named in it.
         self._first = self._latest = self._streams() if saved is None else saved["first"]
+        self._replays, self._slow_at = True, time.monotonic() + _SLOW_SECONDS
         if saved is not None:
+            self._replays = all(workers.gather_bytes("TFDIST_REPLAY", b"1" * replay.is_wanted()))
             self._set_streams(self._first)
         epochs._enumerate_iterator = self._steps
 
@@ -156,8 +162,16 @@ class Position:
 
     def _pass_over(self, count: int) -> None:
         iterator: DistributedIterator = self._iterator
+        if not self._replays:
+            count = min(count, self.batch is None)  # The metrics are built from one.
         for batch in itertools.islice(iterator, count) if count else ():
             self.batch, self._last = select_replica(0, batch), iterator._last
+        if time.monotonic() > self._slow_at and self._workers.index == 0:
+            self._slow_at = math.inf
+            logger.warning(
+                "Still reading the input up to where the backup was made. With TFDIST_REPLAY=0, "
+                "training goes on at once, but skips and repeats rows."
+            )
 
     def _layout(self) -> list[int] | None:
         """What the batches depend on, where each worker has data of its own."""
@@ -176,6 +190,8 @@ class Position:
 
     def _check(self, saved: dict[str, Any]) -> None:
         marks = {saved["fingerprint"], self._fingerprint()}
+        if not self._replays:
+            return
         if saved["layout"] != self._layout():
             reason = "Each worker has data of its own, and the workers are not those of the backup"
         elif None not in marks and len(marks) > 1:

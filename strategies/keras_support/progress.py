@@ -16,6 +16,7 @@ from strategies.keras_support import backup, backup_state
 from strategies.keras_support.adoption import optimizers_of
 from strategies.keras_support.position import Position
 from strategies.keras_support.variables import group_of, summed_on_read
+from strategies.runtime.logs import logger
 from strategies.runtime.patching import Wrapper, overridden
 from strategies.variables.sharded import ShardedVariable
 
@@ -68,6 +69,8 @@ class Progress:
             stack.enter_context(overridden(self.model, "_maybe_symbolic_build", attach))
             stack.enter_context(overridden(self.model, "_get_metrics_result_or_logs", self._result))
             stack.callback(self._workers.rollback.watch, [], whole=False)
+            # Keras never clears it, so the model's next `fit` would skip those epochs too.
+            stack.callback(setattr, self.model, "_initial_epoch", self.model._initial_epoch)
             yield
 
     def load(self) -> None:
@@ -89,6 +92,11 @@ class Progress:
             self._saved = {}
             if saved["stops"]:  # Only the end of training was left.
                 self._stops, self.model._initial_epoch = True, sys.maxsize
+                if self._workers.index == 0:
+                    logger.warning(
+                        "The backup is of a fit that a callback had stopped, so no epoch is left. "
+                        "To train further, load its weights and name another backup folder."
+                    )
 
     def hold(self, epoch: int) -> None:
         """Keeps what an epoch's callbacks may change, as a failure may come halfway through."""

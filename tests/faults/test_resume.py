@@ -1,6 +1,7 @@
 """A `fit` with `BackupAndRestore` that is stopped anywhere ends as a calm one does."""
 
 import functools
+import os
 import shutil
 import signal
 import socket
@@ -71,6 +72,14 @@ class OneWorkerTest(ResumeTestCase):
         self.assertLen(logs.output, 1)
         self.assertIn("may skip or repeat rows", logs.output[0])
 
+    def test_without_a_replay_an_endless_input_starts_again(self):
+        self.stop("endless", at=(2, 1))
+        os.environ["TFDIST_REPLAY"] = "0"
+        self.addCleanup(os.environ.pop, "TFDIST_REPLAY")
+        result = self.fit("endless")
+        self.assertEqual(result["steps"], ALL_STEPS[12:])
+        self.assertNotEqual(result["visits"], calm("endless")["visits"])
+
     def test_the_same_dataset_object_after_an_error(self):
         x = programs.SEEDED["shuffle"](None)["x"]
         with self.assertRaises(ZeroDivisionError):
@@ -94,7 +103,8 @@ class OneWorkerTest(ResumeTestCase):
     def test_a_sigterm_after_the_last_step_keeps_the_backup(self):
         last = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: programs.terminate())
         self.stop(epochs=1, more=[last])
-        self.assertEqual(self.fit(epochs=1)["visits"], [1] * programs.ROWS)
+        self.assertEqual(self.fit(epochs=1, more=[last := keras.callbacks.Callback()])["steps"], [])
+        self.assertLen(last.model.fit(programs.IDS, programs.IDS, epochs=2, verbose=0).epoch, 2)
         self.assertEqual(signal.getsignal(signal.SIGTERM), signal.SIG_DFL)
 
     def test_plain_keras_reads_a_backup(self):
@@ -125,7 +135,7 @@ class SigtermTest(ResumeTestCase):
                 result = job.read("files-2") if data == "files" else self.fit(data)
                 self.assert_resumed(result, data, [2, 2])
 
-    def test_to_the_launcher_with_a_handler_a_sharded_optimizer_and_a_pool(self):
+    def test_to_all_with_a_handler_a_sharded_optimizer_and_a_pool(self):
         job = self.start("collective", "resume.waits_for_sigterm", tfdist=[], shared=self.shared)
         job.read("ready-0"), job.read("ready-1")
         # The workers are not the launcher's descendants here, so they get it from the test.
