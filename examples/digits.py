@@ -20,6 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Trains on handwritten digits.")
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--compression", choices=["fp16", "bf16"])
+    parser.add_argument("--backup", help="a folder from which a restarted job resumes")
     args = parser.parse_args()
 
     strategy = strategies.MultiWorkerMirroredStrategy(compression=args.compression)
@@ -50,7 +51,10 @@ def main() -> None:
         )
 
     verbose = "auto" if strategy.is_chief else 0
-    model.fit(x_train, y_train, batch_size=64, epochs=args.epochs, verbose=verbose)
+    backups = [keras.callbacks.BackupAndRestore(args.backup)] if args.backup else []
+    model.fit(
+        x_train, y_train, batch_size=64, epochs=args.epochs, verbose=verbose, callbacks=backups
+    )
     loss, accuracy = model.evaluate(x_test, y_test, verbose=0)
     guesses = model.predict(x_test[:10], verbose=0).argmax(axis=1)
     if strategy.is_chief:

@@ -1,73 +1,122 @@
-"""Trains with Keras `fit` on two Ray Train workers of a local Ray.
+"""Trains with Keras `fit` under Ray Train, through the loss of a worker and then of a node.
 
-    pip install 'ray[train]'
+    pip install 'ray[train]>=2.61'
     python examples/ray_train.py
 
-Exits with an error unless the workers were two replicas in sync.
+It starts a Ray of two nodes on this machine, and exits with an error unless the job goes on with
+one worker and ends with the weights of plain Keras. In your own job, keep `fit`'s backup and the
+trainer's arguments. The rest makes the faults.
 """
 
+import json
 import os
+import signal
 import sys
 import tempfile
+import threading
+import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-WORKERS = 2
+KILL_AT_STEP, LOSE_NODE_AT_STEP = 13, 27
+
+
+def fit(strategy: Any, callbacks: list[Any]) -> np.ndarray:
+    import keras
+
+    x = np.random.default_rng(0).normal(size=(256, 4)).astype("float32")
+    y = x @ np.array([[1.0], [-2.0], [0.5], [3.0]], "float32")
+    keras.utils.set_random_seed(0)
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.Adam(0.05), "mse")
+    model.fit(x, y, batch_size=32, epochs=5, verbose=0, callbacks=callbacks)
+    return np.concatenate([weight.ravel() for weight in model.get_weights()])
 
 
 def train(config: dict) -> None:
     import keras
+    import ray
 
     import strategies
 
     # Ray has written TF_CONFIG by now.
-    strategy = strategies.MultiWorkerMirroredStrategy()
+    strategy, folder = strategies.MultiWorkerMirroredStrategy(), Path(config["folder"])
 
-    x = np.random.default_rng(0).normal(size=(256, 4)).astype("float32")
-    y = x @ np.array([[1.0], [-2.0], [0.5], [3.0]], "float32")
-    with strategy.scope():
-        # With no seed, workers that trained alone would end with different weights.
-        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
-        model.compile(keras.optimizers.SGD(0.05), "mse")
-    history = model.fit(x, y, batch_size=32, epochs=4, verbose=2 if strategy.is_chief else 0)
+    class Faults(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+            step = int(self.model.optimizer.iterations)
+            if step == KILL_AT_STEP and strategy.is_chief and is_first(folder / "killed"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            if step == LOSE_NODE_AT_STEP and strategy.num_workers == 2:
+                (folder / "lose-node").touch()
+                time.sleep(60 * (ray.get_runtime_context().get_node_id() == config["doomed"]))
 
-    np.savez(
-        Path(config["folder"], f"worker-{strategy.worker_index}.npz"),
-        replicas=strategy.num_replicas_in_sync,
-        weights=np.concatenate([weight.ravel() for weight in model.get_weights()]),
-        losses=history.history["loss"],
-    )
+        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+            if strategy.is_chief:
+                with open(folder / "steps", "a") as file:
+                    print(strategy.num_workers, file=file)
+
+    # All nodes must see this folder.
+    weights = fit(strategy, [keras.callbacks.BackupAndRestore(folder / "backup"), Faults()])
+    if strategy.is_chief:
+        (folder / "weights").write_text(json.dumps(weights.tolist()))
+
+
+def is_first(path: Path) -> bool:
+    existed = path.exists()
+    path.touch()
+    return not existed
+
+
+def run_under_ray(folder: Path) -> None:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    import ray
+    from ray.cluster_utils import Cluster
+    from ray.train import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.tensorflow import TensorflowTrainer
+
+    small = {"num_cpus": 1, "object_store_memory": 100 << 20}
+    cluster = Cluster()
+
+    def lose(node: Any) -> None:
+        while not (folder / "lose-node").exists():
+            time.sleep(0.1)
+        cluster.remove_node(node, allow_graceful=False)
+
+    try:
+        cluster.add_node(**small, include_dashboard=False)
+        doomed = cluster.add_node(**small)
+        threading.Thread(target=lose, args=[doomed], daemon=True).start()
+        ray.init(address=cluster.address)
+        TensorflowTrainer(
+            train,
+            train_loop_config={"folder": str(folder), "doomed": doomed.node_id},
+            scaling_config=ScalingConfig(num_workers=(1, 2), elastic_resize_monitor_interval_s=5),
+            run_config=RunConfig(
+                storage_path=str(folder), failure_config=FailureConfig(max_failures=4)
+            ),
+        ).fit()
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
 
 
 def main() -> None:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    import ray
-    from ray.train import RunConfig, ScalingConfig
-    from ray.train.tensorflow import TensorflowTrainer
+    with tempfile.TemporaryDirectory() as name:
+        run_under_ray(folder := Path(name))
+        weights = json.loads((folder / "weights").read_text())
+        sizes = (folder / "steps").read_text().split()
 
-    with tempfile.TemporaryDirectory() as folder:
-        ray.init(address="local", num_cpus=WORKERS + 1, include_dashboard=False)
-        try:
-            TensorflowTrainer(
-                train,
-                train_loop_config={"folder": folder},
-                scaling_config=ScalingConfig(num_workers=WORKERS),
-                run_config=RunConfig(storage_path=folder),
-            ).fit()
-        finally:
-            ray.shutdown()
-        reports = [dict(np.load(file)) for file in Path(folder).glob("worker-*.npz")]
+    import tensorflow as tf
 
-    replicas = [int(report["replicas"]) for report in reports]
-    if replicas != [WORKERS] * WORKERS:
-        sys.exit(f"Expected {WORKERS} workers with {WORKERS} replicas in all, but saw {replicas}.")
-    if any(not np.array_equal(report["weights"], reports[0]["weights"]) for report in reports):
-        sys.exit("The workers ended with different weights.")
-    first, *_, last = reports[0]["losses"]
-    if not last < first:
-        sys.exit(f"The loss did not fall: it went from {first} to {last}.")
-    print(f"{WORKERS} replicas in sync; the loss fell from {first:.3f} to {last:.3f}")
+    gap = np.abs(weights - fit(tf.distribute.get_strategy(), [])).max()
+    print(f"{sizes.count('2')} steps on two workers and {sizes.count('1')} on one, for 40 in all")
+    print(f"The weights are within {gap:.1e} of a calm run's on one device")
+    if "2" not in sizes or sizes[-1] != "1" or gap > 1e-5:
+        sys.exit("The job did not go on as it should.")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
 # Trains examples/digits.py on three pods: `kubectl apply -f examples/tfjob.yaml`.
-# Needs Kubeflow's training operator, which writes each pod's TF_CONFIG.
+# Needs Kubeflow's training operator v1, which writes each pod's TF_CONFIG. Trainer v2 has no TFJob.
 apiVersion: kubeflow.org/v1
 kind: TFJob
 metadata:
   name: digits
 spec:
   runPolicy:
-    backoffLimit: 6
+    # This counts the restarts of all pods, and each failure restarts all three: 30 is ten failures.
+    backoffLimit: 30
   tfReplicaSpecs:
     Chief:
       replicas: 1
@@ -19,12 +20,20 @@ spec:
           annotations:
             sidecar.istio.io/inject: "false"
         spec:
+          # After a SIGTERM, the time in which to end the step and write a backup.
+          terminationGracePeriodSeconds: 120
+          volumes:
+            - name: backup
+              persistentVolumeClaim:
+                claimName: digits-backup # Yours, with the access mode ReadWriteMany.
           containers:
             - name: tensorflow # The operator looks for this name.
               # Your image: this repository in its working directory, installed with
               # `pip install ".[examples]"`.
               image: your-registry/digits:latest
-              command: [python, examples/digits.py]
+              command: [python, examples/digits.py, --backup, /backup/digits]
+              volumeMounts:
+                - {name: backup, mountPath: /backup}
     Worker:
       replicas: 2
       restartPolicy: OnFailure
