@@ -11,6 +11,7 @@ trainer's arguments. The rest makes the faults.
 import json
 import os
 import signal
+import site
 import sys
 import tempfile
 import threading
@@ -71,14 +72,22 @@ def is_first(path: Path) -> bool:
     return not existed
 
 
+def keep_ray_local(folder: Path) -> None:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Loopback only, on Linux too.
+    # With no cluster file in its home, Ray asks the clouds' metadata servers, even with no stats.
+    os.environ["PYTHONUSERBASE"], os.environ["HOME"] = site.getuserbase(), str(folder)
+    (folder / "ray_bootstrap_config.yaml").write_text("max_workers: 1\n")
+
+
 def run_under_ray(folder: Path) -> None:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    keep_ray_local(folder)
     import ray
     from ray.cluster_utils import Cluster
     from ray.train import FailureConfig, RunConfig, ScalingConfig
     from ray.train.tensorflow import TensorflowTrainer
 
-    small = {"num_cpus": 1, "object_store_memory": 100 << 20}
+    small = {"node_ip_address": "127.0.0.1", "num_cpus": 1, "object_store_memory": 100 << 20}
     cluster = Cluster()
 
     def lose(node: Any) -> None:
