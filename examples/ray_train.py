@@ -8,6 +8,8 @@ one worker and ends with the weights of plain Keras. In your own job, keep `fit`
 trainer's arguments. The rest makes the faults.
 """
 
+from __future__ import annotations  # Ray does not send the names that only annotations use.
+
 import json
 import os
 import signal
