@@ -15,6 +15,7 @@ from strategies.health.timeout import resolve_timeout
 from strategies.runtime import versions
 from strategies.runtime.unwrapping import unwrapped
 from strategies.transport import join
+from strategies.transport.card_division import own_cards
 
 
 class MultiWorkerMirroredStrategy(SynchronousStrategy):
@@ -29,11 +30,12 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         cluster_resolver: Who the workers are. By default TF_CONFIG, an MPI launcher, Slurm or
             Kubeflow Trainer says.
         communication_options: A `tf.distribute.experimental.CommunicationOptions`.
-        devices: This worker's devices. By default every visible GPU, or else one CPU.
+        devices: This worker's devices. By default every visible GPU, or else one CPU. Workers
+            that see the same GPUs divide them.
         transport: "mpi" or "collective". By default MPI under mpiexec, else the latter.
         timeout: The seconds to wait for another worker. By default the options'
             `timeout_seconds`, else TFDIST_TIMEOUT, else 600.
-        compression: "fp16" or "bf16", to halve the gradients that travel through the host.
+        compression: "fp16" or "bf16", to halve the gradients that travel between workers.
         sync_batch_norm: Whether every batch normalisation uses the whole batch's statistics.
         shard_optimizer: Whether each replica keeps and updates only its part of an optimizer's
             state. The result and the saved files are the same, but saving needs every worker.
@@ -57,6 +59,8 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         devices = list(devices) if isinstance(devices, Iterator) else devices  # It is read again.
         make_virtual_cpus(devices)  # Joining starts TensorFlow.
         membership = discover(cluster_resolver, transport)
+        if membership.transport != "local":
+            devices = own_cards(membership, seconds, wanted=devices is None) or devices
         workers = Workers(join.join(membership, seconds), seconds, compress)
         if membership.transport == "mpi" and workers.size > 1:
             chosen = tf.config.get_visible_devices("GPU") if devices is None else devices

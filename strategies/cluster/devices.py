@@ -87,18 +87,51 @@ def is_gpu(device: Device) -> bool:
     return "GPU" in name or stands_in
 
 
+def visible_cards() -> list[str]:
+    """Identifies each card that TensorFlow may use, across hosts. This does not start it."""
+    physical = tf.config.get_visible_devices("GPU")
+    if not physical:
+        return _stand_ins()
+    visible, reachable = os.environ.get("CUDA_VISIBLE_DEVICES"), gpus.uuids()
+    indices = [gpu.name.rpartition(":")[2] for gpu in physical]
+    names = [visible.split(",")[int(index)].strip() if visible else index for index in indices]
+    return [gpus.identity(name, reachable, socket.gethostname()) for name in names]
+
+
+def keep_cards(kept: slice) -> list[str] | None:
+    """Hides the other `visible_cards`. If it is too late, returns the kept ones' devices."""
+    physical = tf.config.get_visible_devices("GPU")
+    if not physical:
+        return _stand_ins()[kept]
+    with contextlib.suppress(RuntimeError):
+        tf.config.set_visible_devices(physical[kept], "GPU")
+        return None
+    positions = range(len(physical))[kept]
+    return [f"GPU:{i}" for i, position in enumerate(_card_positions()) if position in positions]
+
+
 def cards(devices: Sequence[str]) -> list[str | None]:
     """Identifies the card behind each GPU, across hosts. Virtual GPUs have their card's."""
     if not any("GPU" in device for device in devices):
         return [f"{socket.gethostname()}/{os.getpid()}{d}" if is_gpu(d) else None for d in devices]
-    visible, reachable = os.environ.get("CUDA_VISIBLE_DEVICES"), gpus.uuids()
-    by_logical_index = []
-    for gpu in tf.config.get_visible_devices("GPU"):
-        index = gpu.name.rpartition(":")[2]
-        name = visible.split(",")[int(index)].strip() if visible else index
-        parts = len(tf.config.get_logical_device_configuration(gpu) or [None])
-        by_logical_index += [gpus.identity(name, reachable, socket.gethostname())] * parts
+    visible = visible_cards()
+    by_logical_index = [visible[position] for position in _card_positions()]
     return [by_logical_index[int(d.rpartition(":")[2])] if is_gpu(d) else None for d in devices]
+
+
+def _card_positions() -> list[int]:
+    """Returns the position of each logical GPU's card among the visible ones."""
+    physical = enumerate(tf.config.get_visible_devices("GPU"))
+    return [i for i, gpu in physical for _ in range(_count_parts(gpu))]
+
+
+def _stand_ins() -> list[str]:
+    count = _count_parts(tf.config.list_physical_devices("CPU")[0])
+    return [name for index in range(count) if is_gpu(name := f"CPU:{index}")]
+
+
+def _count_parts(device: tf.config.PhysicalDevice) -> int:
+    return len(tf.config.get_logical_device_configuration(device) or [None])
 
 
 def devices_of(destinations: Destinations, default: Sequence[str]) -> Sequence[str]:

@@ -222,9 +222,7 @@ class Communicator:
         assert self._ring is not None
         graphs.require([self.local])
         launch = functools.partial(self._ring.launch, replica, tensors, packs)
-        if (
-            self._launch_watch is None
-        ):  # Replicas of one process that agree all come, or one raises.
+        if self._launch_watch is None:  # One process's replicas all come, or one raises.
             return launch()
         with tf.device(self.devices[replica]):
             return self._launch_watch.track(replica, list(tensors), launch)

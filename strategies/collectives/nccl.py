@@ -179,7 +179,8 @@ class DeviceCollectives:
         return tf.unstack(tf.reshape(table, [len(self._members), 1 + len(numbers)]), axis=1)
 
     def _by_rows(self, replica: int, rule: Rule, tensor: tf.Tensor) -> tf.Tensor:
-        if rule == SCATTER and self._algorithm.hint != "nccl":  # The ring has no reduce-scatter.
+        # The ring has no reduce-scatter, and TensorFlow uses it on CPUs whatever the hint.
+        if rule == SCATTER and (self._algorithm.hint != "nccl" or "GPU" not in self._members[0]):
             own = self._members.index(self._devices[replica])
             return self._run(replica, SUM, tensor)[own : own + 1]
         (replicas,) = self._by_rank(replica)

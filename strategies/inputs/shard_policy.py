@@ -79,7 +79,8 @@ def share_out(
 def prepared(
     feed: Feed, leaves: Sequence[tf.data.Dataset], mark: int | None, options: Any
 ) -> Route:
-    feed.to_device = options.experimental_fetch_to_device
+    placed = options.experimental_place_dataset_on_device
+    feed.to_device = options.experimental_fetch_to_device or placed
     return feed, [feed.prepare(dataset, mark, _buffer(feed, options)) for dataset in leaves]
 
 

@@ -6,6 +6,7 @@ TensorFlow and MPI are loaded only in other processes, since a broken one can cr
 import argparse
 import dataclasses
 import importlib.metadata
+import json
 import os
 import platform
 import subprocess
@@ -20,6 +21,7 @@ from strategies.launcher.mpiexec import MpiUnavailableError, find_mpiexec
 
 _PACKAGES = ("tfdist-values", "tensorflow", "keras", "numpy", "mpi4py", "mpich")
 _PROBE = str(Path(__file__).absolute().with_name("doctor_probe.py"))
+_GPU_PROBE = str(Path(_PROBE).with_name("doctor_gpu.py"))
 _FIXES = {
     "collective": "Check that a firewall allows TCP on 127.0.0.1. If http_proxy or https_proxy is "
     "set, add 127.0.0.1 to no_proxy.",
@@ -48,11 +50,18 @@ def main(argv: Sequence[str]) -> int:
         metavar="SECONDS",
         help="the time allowed for each check (default: 90)",
     )
-    timeout = parser.parse_args(argv).timeout
+    parser.add_argument(
+        "--gpu",
+        action="store_true",
+        help="also train small models on all cards and on one, and time a step beside "
+        "tf.distribute. Paste the report into a bug",
+    )
+    options = parser.parse_args(argv)
+    timeout = options.timeout
     if not 0 < timeout <= 86400:
         parser.error(f"--timeout must be between 0 and 86400 seconds, got {timeout:g}.")
     failures = 0
-    for finding in _examine(timeout):
+    for finding in _examine(timeout, options.gpu):
         text = f"FAILED: {finding.text}" if finding.failed else finding.text
         text += f"\nTo mend: {finding.fix}" if finding.fix else ""
         print(f"{finding.topic:<15}{textwrap.indent(text, ' ' * 15).lstrip()}", flush=True)
@@ -61,7 +70,7 @@ def main(argv: Sequence[str]) -> int:
     return 1 if failures else 0
 
 
-def _examine(timeout: float) -> Iterator[_Finding]:
+def _examine(timeout: float, gpu: bool) -> Iterator[_Finding]:
     yield _Finding("python", f"{platform.python_version()} ({sys.executable})")
     for package in _PACKAGES:
         yield _Finding(package, _version(package))
@@ -69,6 +78,15 @@ def _examine(timeout: float) -> Iterator[_Finding]:
     yield _devices(timeout)
     yield _all_reduce("collective", "TensorFlow's collectives", timeout)
     yield from _mpi(timeout)
+    if gpu:
+        yield from _cards(3 * timeout)
+
+
+def _cards(timeout: float) -> list[_Finding]:
+    worked, output = _run_python([_GPU_PROBE], timeout)
+    if not worked:
+        return [_Finding("cards", output, failed=True)]
+    return [_Finding(topic, text, failed=failed) for topic, text, failed in json.loads(output)]
 
 
 def _version(package: str) -> str:

@@ -37,11 +37,9 @@ def _warn_alone(variable: str) -> None:
 
 
 def _join(membership: Membership, seconds: float) -> ProcessGroup | None:
-    if not membership.size_is_known and not mpi_start.can_reach_launcher():
-        return None
     if membership.transport == "mpi":
-        return _over_mpi(membership, seconds)
-    alone = membership.size == 1 if membership.size_is_known else not _over_mpi(membership, seconds)
+        return mpi_group(membership, seconds)
+    alone = membership.size == 1 if membership.size_is_known else not mpi_group(membership, seconds)
     if alone:
         return None
     direct = tcp_start.is_wanted()
@@ -81,12 +79,15 @@ def start_server(membership: Membership, seconds: float) -> tuple[str, ...]:
     return grpc_start.cluster
 
 
-def _over_mpi(membership: Membership, seconds: float) -> ProcessGroup | None:
+def mpi_group(membership: Membership, seconds: float) -> ProcessGroup | None:
+    """Returns the group of all of MPI's ranks, or None if there is only one or no MPI."""
+    if not membership.size_is_known and not mpi_start.can_reach_launcher():
+        return None
     return ProcessGroup.of_job("mpi") or join_communicator(membership, seconds, None)
 
 
 def _addresses_over_mpi(membership: Membership, seconds: float) -> tuple[tuple[str, ...], int]:
-    process_group = _over_mpi(membership, seconds)
+    process_group = mpi_group(membership, seconds)
     assert process_group is not None
     mine = f"{socket.gethostname()}:{ports.free_ports(1)[0]}".encode().ljust(320)
     with process_group.exchange("start-up", seconds) as transport:

@@ -59,7 +59,8 @@ class Job:
             transport, env = "collective", {**dict(env), "TFDIST_DIRECT": "0"}
         self.folder, self.transport, self.workers = Path(folder), transport, workers
         self._processes = []
-        script = str(_HERE / "fault_scenarios.py")
+        module, _, scenario = scenario.rpartition(".")
+        script = str(_HERE / f"{module or 'fault'}_scenarios.py")
         command = [_FORKSERVER, "run", _forkserver(), script, scenario, json.dumps(arguments)]
         if tfdist is not None:
             options = ["-n", str(workers), "--transport", transport, *tfdist]
@@ -133,6 +134,7 @@ class Job:
 
 class FaultTestCase(parameterized.TestCase):
     def start(self, transport, scenario, **options):
+        """Runs a function of fault_scenarios.py, or "resume.NAME" of resume_scenarios.py."""
         job = Job(self.create_tempdir().full_path, transport, scenario, **options)
         self.addCleanup(job.close)
         return job

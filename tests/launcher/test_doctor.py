@@ -5,7 +5,7 @@ from launcher_harness import TFDIST, LauncherTestCase
 
 class DoctorTest(LauncherTestCase):
     def test_sound_installation(self):
-        process = self.start([*TFDIST, "doctor"])
+        process = self.start([*TFDIST, "doctor", "--gpu"])
         report = process.communicate(timeout=280)[0].decode()
         self.assertEqual(process.returncode, 0, report)
         self.assertRegex(report, r"tensorflow +2\.\d+")
@@ -13,6 +13,8 @@ class DoctorTest(LauncherTestCase):
         self.assertRegex(report, "devices +CPU:0")
         self.assertRegex(report, "collective .*all-reduce works")
         self.assertRegex(report, "mpi .*all-reduce works")
+        self.assertRegex(report, "Conv3D +differs from one card by .*\nLSTM +differs")
+        self.assertRegex(report, r"speed +[\d.]+ ms a step .*MirroredStrategy: [\d.]+ ms")
 
     def test_faults_come_with_fixes(self):
         self.environment["TF_CONFIG"] = "{'cluster': {}}"

@@ -1,0 +1,73 @@
+"""Workers whose virtual CPUs stand in for cards: `card_scenarios.py NAME JSON_ARGUMENTS`."""
+
+import json
+import os
+import signal
+import sys
+import time
+
+import keras
+import numpy as np
+import tensorflow as tf
+from fault_scenarios import ME, make_step, mark_fault, must_raise, publish, use_cpus
+
+import strategies
+
+
+def join(cards, **options):
+    os.environ["TFDIST_CPUS_AS_GPUS"] = "1"
+    use_cpus(1 + cards)
+    return strategies.MultiWorkerMirroredStrategy(**options)
+
+
+def divides(cards):
+    strategy = join(cards[ME])
+    make_step(strategy, traced=True)
+    again = strategies.MultiWorkerMirroredStrategy()
+    assert strategy.extended._communicator.has_device_collectives
+    assert again.extended.worker_devices == strategy.extended.worker_devices
+    publish(f"cards-{ME}", [name[-5:] for name in strategy.extended.worker_devices])
+
+
+def lost_in_a_device_collective(fault, seconds=None):
+    """Worker 1 passes the comparison of shapes, and is lost while worker 0 waits on its card."""
+    strategy = join(2)
+    strategy.barrier()
+    strategy = strategies.MultiWorkerMirroredStrategy(timeout=seconds)
+
+    def fail(is_time):
+        if is_time and ME == 1:
+            time.sleep(1)
+            mark_fault()
+            os.kill(os.getpid(), getattr(signal, fault))
+        return np.ones(3, "float32")
+
+    def on_replica(is_time):
+        context = tf.distribute.get_replica_context()
+        first = context.all_reduce("SUM", tf.ones([3]))
+        with tf.control_dependencies([first]):
+            late = tf.numpy_function(fail, [is_time], tf.float32, stateful=False)
+        return context.all_reduce("SUM", tf.ensure_shape(late, [3]))
+
+    step = tf.function(lambda is_time: strategy.run(on_replica, (is_time,)), autograph=False)
+    np.testing.assert_array_equal(step(tf.constant(False)), [2, 2, 2])
+    with must_raise():
+        step(tf.constant(True))
+
+
+def compressed():
+    """Each worker's gradient is beyond float16's range, and needs more bits than it has."""
+    strategy = join(2, compression="fp16")
+    exact = np.float32([3e6, 1e6 + 1, -2.5e5])
+    with strategy.scope():
+        weight, optimizer = keras.Variable(np.zeros(3, "float32")), keras.optimizers.SGD(1.0)
+        optimizer.build([weight])
+    tf.function(lambda: strategy.run(lambda: optimizer.apply([tf.constant(exact)], [weight])))()
+    launched = strategy.extended._communicator._ring._functions
+    assert tf.float16 in [dtype for _, _, dtype in launched]
+    np.testing.assert_allclose(weight.numpy(), -2 * exact, rtol=1e-3)
+    assert weight.numpy()[1] != -2 * exact[1]
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](**json.loads(sys.argv[2]))
