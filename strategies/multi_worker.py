@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from strategies.base import SynchronousStrategy
 from strategies.checkpoint import saver
-from strategies.cluster.devices import is_gpu, make_virtual_cpus
+from strategies.cluster.devices import is_gpu, make_virtual_cpus, visible_cards
 from strategies.cluster.discovery import discover
 from strategies.cluster.membership import Membership
 from strategies.collectives.compression import find_compression
@@ -63,8 +63,8 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
             devices = own_cards(membership, seconds, wanted=devices is None) or devices
         workers = Workers(join.join(membership, seconds), seconds, compress)
         if membership.transport == "mpi" and workers.size > 1:
-            chosen = tf.config.get_visible_devices("GPU") if devices is None else devices
-            on_gpus = isinstance(chosen, Iterable) and set(map(is_gpu, chosen)) == {True}
+            on_gpus = isinstance(devices, Iterable) and set(map(is_gpu, devices)) == {True}
+            on_gpus = on_gpus or (devices is None and bool(visible_cards()))
             if all(workers.gather_bytes("start-up", b"GPU" if on_gpus else b"")):
                 join.start_server(membership, seconds)  # NCCL's ranks connect through it.
         if workers.size > 1:

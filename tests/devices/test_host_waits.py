@@ -44,9 +44,8 @@ class HostWaitsTest(parameterized.TestCase):
         iterator = iter(dataset)
         take = tf.function(lambda: next(iterator).values).get_concrete_function()
         self.assertEqual([op for op in take.graph.get_operations() if "PyFunc" in op.type], [])
-        parts = take()
-        self.assertEqual([part.numpy().tolist() for part in parts], [[0, 1], [2, 3]])
-        self.assertEqual([part.device[-5:] for part in parts], host_waits.CARDS)
+        self.assertEqual([part.numpy().tolist() for part in take()], [[0, 1], [2, 3]])
+        self.assertEqual([part.device[-5:] for part in next(iterator).values], host_waits.CARDS)
 
     @parameterized.parameters((False, ["CPU:0"] * 2), (True, host_waits.CARDS))
     def test_input_options_choose_the_device(self, placed, expected):

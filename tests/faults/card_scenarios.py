@@ -31,8 +31,8 @@ def divides(cards):
 
 def lost_in_a_device_collective(fault, seconds=None):
     """Worker 1 passes the comparison of shapes, and is lost while worker 0 waits on its card."""
-    strategy = join(2)
-    strategy.barrier()
+    patient = join(2)
+    patient.barrier()
     strategy = strategies.MultiWorkerMirroredStrategy(timeout=seconds)
 
     def fail(is_time):
@@ -50,6 +50,8 @@ def lost_in_a_device_collective(fault, seconds=None):
         return context.all_reduce("SUM", tf.ensure_shape(late, [3]))
 
     step = tf.function(lambda is_time: strategy.run(on_replica, (is_time,)), autograph=False)
+    step.get_concrete_function(tf.constant(False))
+    patient.barrier()
     np.testing.assert_array_equal(step(tf.constant(False)), [2, 2, 2])
     with must_raise():
         step(tf.constant(True))
@@ -62,7 +64,8 @@ def compressed():
     with strategy.scope():
         weight, optimizer = keras.Variable(np.zeros(3, "float32")), keras.optimizers.SGD(1.0)
         optimizer.build([weight])
-    tf.function(lambda: strategy.run(lambda: optimizer.apply([tf.constant(exact)], [weight])))()
+    arguments = [tf.constant(exact)], [weight]
+    tf.function(lambda: strategy.run(optimizer.apply, arguments), autograph=False)()
     launched = strategy.extended._communicator._ring._functions
     assert tf.float16 in [dtype for _, _, dtype in launched]
     np.testing.assert_allclose(weight.numpy(), -2 * exact, rtol=1e-3)

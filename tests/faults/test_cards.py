@@ -27,4 +27,5 @@ class CardsTest(FaultTestCase):
         self.assert_fails(job, [0], "between the devices, waiting for worker 1 .no ans", within=13)
 
     def test_compression(self):
-        self.assert_succeeds(self.start("collective", "card.compressed"))
+        job = self.start("collective", "card.compressed")
+        self.assertEqual([job.exit_code(0), job.exit_code(1)], [0, 0], job.logs())
