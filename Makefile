@@ -21,6 +21,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 test-gpu: $(VENV)/.has-dev
 	if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pip install -q 'tensorflow[and-cuda]'; fi

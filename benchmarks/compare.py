@@ -1,6 +1,6 @@
 """Makes the tables and the plot of docs/performance.md.
 
-python benchmarks/compare.py [--horovod PREFIX] [--rounds 3] [SECTION...]
+python benchmarks/compare.py [--horovod PREFIX] [--torch PREFIX] [--rounds 3] [SECTION...]
 """
 
 import argparse
@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import cost_model
 import network
 import numpy as np
 import systems
@@ -22,7 +21,6 @@ PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 LABELS = {"16": "all-reduce, 16 MiB", "64": "all-reduce, 64 MiB"}
 STEPS = ("traced:16:12", "traced:64:3", "traced:mlp:60", "traced:deep:200", "traced:embed:60")
 EAGER = ("eager:16:5", "eager:64:3", "eager:mlp:3", "eager:deep:3", "eager:embed:5")
-MLP_MIB, MLP_BUCKETS = 16, 2
 
 
 def in_turn(rounds: int, runs: dict[str, Callable[[], dict]]) -> dict[str, dict[str, Any]]:
@@ -60,16 +58,17 @@ def by_job(results: dict[str, dict[str, Any]]) -> str:
     return table(["Job, ms", *results], rows)
 
 
-def runs_of(names: dict[str, str], jobs: Sequence[str], **options: str) -> dict[str, Callable]:
+def runs_of(names: dict[str, str], jobs: Sequence[str], **options: int) -> dict[str, Callable]:
     return {k: lambda v=v: systems.run(v, jobs, **options) for k, v in names.items()}
 
 
 def workers(args: argparse.Namespace) -> str:
-    names = {"Ours, MPI": "ours/mpi", "Ours, collectives": "ours/collective"}
-    names |= {"Stock": "stock/collective", **({"Horovod": "horovod"} if args.horovod else {})}
-    results = in_turn(
-        args.rounds, runs_of({**names, "Limit": "limit"}, STEPS, horovod=args.horovod)
-    )
+    names = {"Ours, MPI": "ours/mpi", "Ours, sharded": "sharded/mpi"}
+    names |= {"Ours, collectives": "ours/collective", "Stock": "stock/collective"}
+    names |= {"Horovod": f"horovod/{args.horovod}"} if args.horovod else {}
+    names |= {"PyTorch": f"torch/{args.torch}"} if args.torch else {}
+    names |= {"Alone": "alone", "Alone, XLA": "xla"}
+    results = in_turn(args.rounds, runs_of(names, [*STEPS, "traced:attention:15"]))
     plot(results)
     return by_job(results)
 
@@ -77,10 +76,8 @@ def workers(args: argparse.Namespace) -> str:
 def plot(results: dict[str, dict[str, float]]) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 2.4), layout="constrained")
-    for axes, job in zip(
-        figure.subplots(1, len(STEPS), sharey=True), results["Stock"], strict=True
-    ):
+    figure, jobs = Figure(figsize=(13, 2.8), layout="constrained"), results["Stock"]
+    for axes, job in zip(figure.subplots(1, len(jobs), sharey=True), jobs, strict=True):
         colours = ["tab:blue" if name.startswith("Ours") else "tab:gray" for name in results]
         bars = axes.barh(list(results), [times[job] for times in results.values()], color=colours)
         axes.bar_label(bars, fmt="%.3g", padding=2)
@@ -92,62 +89,57 @@ def plot(results: dict[str, dict[str, float]]) -> None:
 
 
 def two_hosts(args: argparse.Namespace) -> str:
-    with network.link(None) as names:
+    with network.namespaces(None) as names:
         run = functools.partial(network.run_with_tf_config, names, jobs=STEPS)
         runs: dict[str, Callable[[], dict]] = {
             "Ours, collectives": lambda: run("ours"),
             "Ours, gRPC alone": lambda: run("ours", TFDIST_DIRECT="0"),
             "Stock": lambda: run("stock"),
         }
-        return by_job(in_turn(args.rounds, runs))
+        return by_job(in_turn(1, runs))
 
 
 def checks(args: argparse.Namespace) -> str:
     names = {"MPI": "ours/mpi", "Collectives": "ours/collective"}
     jobs = ["checks:mlp:20", "checks:deep:200", "checks:embed:1000"]
-    results = in_turn(args.rounds, runs_of(names, jobs))
+    results = in_turn(1, runs_of(names, jobs))
     rows = [
         [job.partition(":")[2], *(f"{t[job][1] / t[job][0]:.1%}" for t in results.values())]
         for job in results["MPI"]
     ]
-    return table(["The checks' share of a step", *names], rows)
+    return table(["The checks' part of a step", *names], rows)
 
 
 def eager(args: argparse.Namespace) -> str:
     names = {"Ours, collectives": "ours/collective", "Stock": "stock/collective"}
-    return by_job(in_turn(args.rounds, runs_of(names, EAGER)))
+    return by_job(in_turn(1, runs_of(names, EAGER)))
 
 
 def devices(args: argparse.Namespace) -> str:
     names = {"Ours": "ours/devices=2", "Stock": "stock/devices=2"}
-    return by_job(in_turn(args.rounds, runs_of(names, STEPS + EAGER)))
+    return by_job(in_turn(1, runs_of(names, STEPS + EAGER)))
 
 
 def first_step(args: argparse.Namespace) -> str:
     names = {"Ours": "ours/devices=8", "Stock": "stock/devices=8"}
-    return by_job(in_turn(args.rounds, runs_of(names, ["first:deep:1"])))
+    return by_job(in_turn(1, runs_of(names, ["first:deep:1"])))
 
 
 def fit(args: argparse.Namespace) -> str:
-    names = {"MPI": "ours/mpi", "Collectives": "ours/collective", "No exchange": "limit"}
-    results = in_turn(args.rounds, runs_of(names, ["fit:mlp:8", "fit:tiny:30"]))
+    names = {"MPI": "ours/mpi", "Collectives": "ours/collective", "Alone": "alone"}
+    results = in_turn(args.rounds, runs_of(names, ["fit:mlp:6", "fit:deep:20", "fit:tiny:30"]))
     rows = [
         [f"{model}, {how}", *(times[f"fit:{model}"][column] for times in results.values())]
-        for model in ("mlp", "tiny")
+        for model in ("mlp", "deep", "tiny")
         for column, how in enumerate(("custom loop", "fit"))
     ]
     return table(["Step, ms", *names], rows)
 
 
-def growth(args: argparse.Namespace) -> str:
-    """Each model has a process of its own, as peak memory never falls."""
-    rows = []
-    for model in ("mlp", "mlp*10", "narrow", "narrow*10"):
-        names = {"ours": "ours/mpi", "limit": "limit"}
-        results = in_turn(args.rounds, runs_of(names, [f"memory:{model}:5"]))
-        (ours_ms, ours_mib), (ms, mib) = (results[name][f"memory:{model}"] for name in names)
-        rows.append([model.replace("*", " × "), ours_ms, ms, ours_mib, mib])
-    return table(["Model", "MPI, ms", "No exchange, ms", "MPI, MiB", "No exchange, MiB"], rows)
+def memory(args: argparse.Namespace) -> str:
+    names = {"Ours": "ours/mpi", "Ours, sharded": "sharded/mpi", "Alone": "alone"}
+    results = in_turn(1, runs_of(names, ["memory:mlp*16:3"], workers=4))
+    return table([*names], [[peaks["memory:mlp*16"] for peaks in results.values()]])
 
 
 def over_tcp(args: argparse.Namespace) -> str:
@@ -158,35 +150,15 @@ def over_tcp(args: argparse.Namespace) -> str:
         "fp16": ["--compression=fp16"],
         "bf16": ["--compression=bf16"],
     }
-    sizes = (0, 0.25, 1, 4)
-    with network.link("1gbit") as names:
+    with network.namespaces("1gbit") as names:
         runs = {k: lambda o=o: network.run(names, ["traced:mlp:8"], *o) for k, o in choices.items()}
-        results = in_turn(args.rounds, runs)
-        times = network.run(names, [f"traced:{size}:10" for size in sizes])
+        results = in_turn(1, runs)
     runs = {
         k: lambda o=o: systems.run("ours/mpi", ["traced:mlp:30"], *o) for k, o in choices.items()
     }
-    nearby = in_turn(args.rounds, runs)
+    nearby = in_turn(1, runs)
     rows = ([k, *results[k].values(), *nearby[k].values()] for k in choices)
-    model = cost_model.Network.fit(dict(zip(sizes, times.values(), strict=True)))
-    compute = systems.run("limit", ["traced:mlp:12"])["traced:mlp"]
-    counts = (8, 32, 128, 512)
-    projected = [
-        [
-            f"{32 * factor} rows a worker",
-            *(f"{model.efficiency(compute * factor, MLP_MIB, n, MLP_BUCKETS):.0%}" for n in counts),
-        ]
-        for factor in (1, 10, 100)
-    ]
-    return "\n\n".join(
-        [
-            table(["mlp step over MPI, ms", "At 1 Gbit/s", "On one host"], rows),
-            f"**A projection, not a measurement.** Fitted on that link: {model.latency_ms:.2f} ms "
-            f"a round, {model.ms_per_mib:.1f} ms a MiB, and {compute:.0f} ms of computation for "
-            "32 rows, taken to grow with the rows.",
-            table(["Share of perfect scaling", *(f"{n} workers" for n in counts)], projected),
-        ]
-    )
+    return table(["mlp step over MPI, ms", "At 1 Gbit/s", "On one host"], rows)
 
 
 def hardware(_: argparse.Namespace) -> str:
@@ -207,7 +179,7 @@ _IN_ORDER = (
     devices,
     first_step,
     fit,
-    growth,
+    memory,
     over_tcp,
 )
 SECTIONS = {section.__name__: section for section in _IN_ORDER}
@@ -217,7 +189,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"some of {', '.join(SECTIONS)}")
     parser.add_argument("--horovod", default="", help="the prefix of an environment with Horovod")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--torch", default="", help="the prefix of an environment with PyTorch")
+    parser.add_argument("--rounds", type=int, default=3, help="of the sections workers and fit")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()!r}")

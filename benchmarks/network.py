@@ -21,28 +21,28 @@ def ip(*arguments: str) -> None:
 
 
 @contextlib.contextmanager
-def link(rate: str | None) -> Iterator[list[str]]:
-    """Yields two namespaces that are joined by a link of that rate, such as "1gbit", or of any."""
+def namespaces(rate: str | None) -> Iterator[list[str]]:
+    """Yields two namespaces on a network of that rate, such as "1gbit", or of any."""
     names = [f"tfdist-bench-{os.getpid()}-{side}" for side in range(2)]
     with contextlib.ExitStack() as stack:
         for name in names:
             ip("netns", "add", name)
             stack.callback(ip, "netns", "delete", name)
-        ip("-n", names[0], "link", "add", "wire", "type", "veth", "peer", "wire", "netns", names[1])
+        ip("-n", names[0], "link", "add", "eth0", "type", "veth", "peer", "eth0", "netns", names[1])
         for name, address in zip(names, ADDRESSES, strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
-            for device in ("lo", "wire"):
+            ip("-n", name, "address", "add", f"{address}/24", "dev", "eth0")
+            for device in ("lo", "eth0"):
                 ip("-n", name, "link", "set", device, "up")
             if rate is not None:
                 shape = ["tbf", "rate", rate, "burst", "128k", "latency", "100ms"]
-                ip("netns", "exec", name, "tc", "qdisc", "add", "dev", "wire", "root", *shape)
+                ip("netns", "exec", name, "tc", "qdisc", "add", "dev", "eth0", "root", *shape)
         yield names
 
 
 def run(names: Sequence[str], jobs: Sequence[str], *options: str) -> dict:
     worker = [sys.executable, systems.WORKER, "ours", *jobs, *options]
     first, second = (["-n", "1", "ip", "netns", "exec", name, *worker] for name in names)
-    settings = {**OVER_TCP, "FI_TCP_IFACE": "wire", "TF_NUM_INTEROP_THREADS": "2"}
+    settings = {**OVER_TCP, "FI_TCP_IFACE": "eth0", "TF_NUM_INTEROP_THREADS": "2"}
     return systems.collect([([systems.MPIEXEC, *first, ":", *second], settings)])
 
 

@@ -110,7 +110,7 @@ def make_model(name):
             outputs = transformer_block(outputs)
         x = rng.normal(size=(ROWS, 32, 128)).astype("float32")
         return keras.Model(inputs, outputs), keras.optimizers.Adam(1e-4), x
-    depth, width = {"mlp": (4, 1024), "deep": (60, 64), "narrow": (10, 64), "tiny": (1, 8)}[kind]
+    depth, width = {"mlp": (4, 1024), "deep": (60, 64), "tiny": (1, 8)}[kind]
     stack = [keras.layers.Dense(width, "tanh") for _ in range(depth * int(factor or 1))]
     model = keras.Sequential([keras.Input((width,)), *stack])
     return model, keras.optimizers.Adam(1e-4), rng.normal(size=(ROWS, width)).astype("float32")
@@ -156,7 +156,7 @@ def all_reduce(system, size, eager=False):
 
 
 def loop_and_fit_ms(system, name, epochs, steps=10):
-    """Times both on one model, by turns: speed drifts, and differs from one model to its twin."""
+    """Times both on one model, alternately: speed drifts, and differs from one model to its twin."""
     with system.scope():
         model, optimizer, x = make_model(name)
         model.compile(optimizer, "mse", metrics=["mae"], jit_compile=False)
@@ -216,7 +216,8 @@ def measure(system, job):
         return timed(training_step(system, what))
     if mode == "memory":
         before = peak_mib()
-        return [median_ms(training_step(system, what), int(count)), peak_mib() - before]
+        median_ms(training_step(system, what), int(count))
+        return peak_mib() - before
     eager = mode == "eager"
     if what[0].isdigit():
         return median_ms(all_reduce(system, max(4, int(float(what) * MIB)), eager), int(count))

@@ -91,8 +91,8 @@ class RealClusterTest(parameterized.TestCase):
             self.skipTest(f"This system allows no network namespaces: {error.stderr.decode()}")
         for name, address in zip(names, ADDRESSES, strict=True):
             ip("-n", name, "address", "add", f"{address}/24", "dev", "eth0")
-            for link in ("lo", "eth0"):
-                ip("-n", name, "link", "set", link, "up")
+            for device in ("lo", "eth0"):
+                ip("-n", name, "link", "set", device, "up")
         return names
 
     @parameterized.named_parameters(("directly", "1"), ("over_grpc", "0"))

@@ -37,7 +37,7 @@ def compiled_loss(
     (mean_rows,) = _means([rows])
     row_weight = tf.math.divide_no_nan(tf.cast(rows, tf.float64), mean_rows)
 
-    # A copy, because eager replicas take turns in the middle of the call.
+    # A copy, because another eager replica may run in the middle of the call.
     weighted = copy.copy(self)
     weighted._losses = [
         loss if loss is None else _WeightedLoss(loss, row_weight) for loss in self._losses
