@@ -156,7 +156,7 @@ def all_reduce(system, size, eager=False):
 
 
 def loop_and_fit_ms(system, name, epochs, steps=10):
-    """Times both on one model, alternately: speed drifts, and differs from one model to its twin."""
+    """Times both on one model, alternately: speed drifts, and differs between like models."""
     with system.scope():
         model, optimizer, x = make_model(name)
         model.compile(optimizer, "mse", metrics=["mae"], jit_compile=False)

@@ -192,7 +192,7 @@ class Extended(tf.distribute.StrategyExtended):
         return result
 
     def _traced_run(self, function: Any) -> Any:
-        """One graph for all replicas, so that they can exchange values, and no threads at each call."""
+        """Returns one graph for all replicas, which needs no threads at each call."""
         if function not in self._traced_runs:
             reference: Any = weakref.ref(function)
 
