@@ -1,6 +1,7 @@
 """The manual's examples run, and its lists match the code."""
 
 import re
+import signal
 
 from absl.testing import parameterized
 
@@ -25,6 +26,8 @@ def anchors(page):
 class DocsTest(parameterized.TestCase):
     @parameterized.named_parameters((page.stem, page) for page in PAGES if examples(page))
     def test_examples_run(self, page):
+        # `stop_requested` keeps the signal for good.
+        self.addCleanup(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         script = self.create_tempfile("examples.py", "\n".join(examples(page))).full_path
         exec(compile("\n".join(examples(page)), script, "exec"), {"__name__": "examples"})
 

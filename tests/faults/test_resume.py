@@ -101,11 +101,12 @@ class OneWorkerTest(ResumeTestCase):
         self.assertEqual(*([path.name[4:] for path in paths] for paths in saved))
 
     def test_a_sigterm_after_the_last_step_keeps_the_backup(self):
+        handler = signal.getsignal(signal.SIGTERM)
         last = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: programs.terminate())
         self.stop(epochs=1, more=[last])
-        self.assertEqual(self.fit(epochs=1, more=[last := keras.callbacks.Callback()])["steps"], [])
+        self.assertEqual(self.fit(epochs=1, more=[last])["steps"], [])
         self.assertLen(last.model.fit(programs.IDS, programs.IDS, epochs=2, verbose=0).epoch, 2)
-        self.assertEqual(signal.getsignal(signal.SIGTERM), signal.SIG_DFL)
+        self.assertEqual(signal.getsignal(signal.SIGTERM), handler)
 
     def test_plain_keras_reads_a_backup(self):
         self.stop(at=(1, 1))
