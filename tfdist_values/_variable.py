@@ -142,7 +142,8 @@ class DistributedVariable(
     # Eager ops read this attribute from C++, without calling any method of the variable.
     @property
     def _handle(self) -> tf.Tensor | None:
-        return self.handle if self._reads_one_component() else None
+        is_wrapper = "_values" not in vars(self)  # As Keras 2 derives, to cast what is read.
+        return self.handle if self._reads_one_component() and not is_wrapper else None
 
     @_handle.setter
     def _handle(self, unused: None) -> None:

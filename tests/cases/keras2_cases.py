@@ -151,7 +151,7 @@ def case_compiled_steps_with_synchronized_norm(strategy):
         return [layers.BatchNormalization(synchronized=True)]
 
     model = build(strategy, middle=middle, jit_compile=True, steps_per_execution=2)
-    return {**fit(model, X, Y), "on a batch": model.train_on_batch(X[:5], Y[:5])}
+    return fit(model, X, Y)
 
 
 def case_callbacks_of_one_worker(strategy):

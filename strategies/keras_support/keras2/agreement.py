@@ -87,11 +87,6 @@ class Agreement(tf_keras.callbacks.Callback):
         """Only where a callback may act between steps is that worth an exchange."""
         return self._each_step
 
-    def on_train_begin(self, logs: Any = None) -> None:
-        # Only the chief keeps its backups, and another worker may not see its disk.
-        if (backup := self.model._training_state) is not None:
-            agreement.take_from(self._workers, [backup._ckpt_saved_epoch, backup._ckpt_saved_batch])
-
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         synchronize(self.model, training=True)
 

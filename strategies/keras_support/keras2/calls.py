@@ -3,14 +3,14 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 import tf_keras
 
-from strategies.keras_support.keras2 import agreement
-from strategies.keras_support.keras2.scope import is_distributed, is_ours
+from strategies.keras_support.keras2 import agreement, backup
+from strategies.keras_support.keras2.scope import is_distributed, is_ours, with_attributes
 from strategies.runtime.logs import logger
 
 
@@ -25,13 +25,13 @@ def fit(original: Callable[..., Any], self: tf_keras.Model, *args: Any, **kwargs
     given = call.arguments.get("callbacks")
     callbacks = tf.nest.flatten(getattr(given, "callbacks", given) or [])
     with contextlib.ExitStack() as stack:
-        for callback in callbacks:
-            if isinstance(callback, tf_keras.callbacks.BackupAndRestore):
-                stack.enter_context(_accepting(callback, strategy))
         if strategy.num_workers > 1:
             callbacks.append(agreement.Agreement(self, callbacks))
+        for callback in callbacks:
+            if isinstance(callback, tf_keras.callbacks.BackupAndRestore):
+                stack.enter_context(backup.accepting(callback, strategy))
         if isinstance(given, tf_keras.callbacks.CallbackList):
-            stack.enter_context(_set(given, callbacks=callbacks))
+            stack.enter_context(with_attributes(given, callbacks=callbacks))
         else:
             call.arguments["callbacks"] = callbacks
         return original(*call.args, **call.kwargs)
@@ -64,27 +64,3 @@ def _explain_meaning() -> None:
         "losses, layers and steps see one replica's rows, as under tf.distribute. With Keras 3 "
         "they too would give the result of one device."
     )
-
-
-@contextlib.contextmanager
-def _accepting(
-    backup: tf_keras.callbacks.BackupAndRestore, strategy: tf.distribute.Strategy
-) -> Iterator[None]:
-    """Adds `strategy` to those that the callback knows, which it lists by class."""
-    if backup.save_before_preemption:
-        problem = "BackupAndRestore's save_before_preemption needs tf.distribute's own strategy"
-        if not backup.save_freq:
-            raise ValueError(f"{problem}. Set save_freq to 'epoch' or a number of steps.")
-        logger.warning("%s, so backups are made only as save_freq says.", problem)
-    with _set(backup, _supported_strategies=type(strategy), save_before_preemption=False):
-        yield
-
-
-@contextlib.contextmanager
-def _set(owner: object, **attributes: object) -> Iterator[None]:
-    previous = {name: vars(owner)[name] for name in attributes}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        vars(owner).update(previous)
