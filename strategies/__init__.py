@@ -10,6 +10,7 @@ if TYPE_CHECKING:
         NcclAllReduce,
         ReductionToOneDevice,
     )
+    from strategies.launcher.launch import launch
     from strategies.mirrored import MirroredStrategy
     from strategies.multi_worker import MultiWorkerMirroredStrategy
     from strategies.one_device import OneDeviceStrategy
@@ -25,6 +26,7 @@ __all__ = [
     "OneDeviceStrategy",
     "ReductionToOneDevice",
     "TPUStrategy",
+    "launch",
     "moments",
     "mpi",
     "per_replica",
@@ -40,6 +42,7 @@ _MODULES = {
     "OneDeviceStrategy": "one_device",
     "ReductionToOneDevice": "collectives.cross_device_ops",
     "TPUStrategy": "tpu",
+    "launch": "launcher.launch",
     "moments": "replicas.moments",
     "per_replica": "partitioning.wrappers",
     "whole_batch": "partitioning.wrappers",

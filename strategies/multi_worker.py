@@ -12,7 +12,7 @@ from strategies.cluster.membership import Membership
 from strategies.collectives.compression import find_compression
 from strategies.collectives.host import Workers
 from strategies.health.timeout import resolve_timeout
-from strategies.runtime import versions
+from strategies.runtime import traces, versions
 from strategies.runtime.unwrapping import unwrapped
 from strategies.transport import join
 
@@ -65,6 +65,7 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
                 join.start_server(membership, seconds)  # NCCL's ranks connect through it.
         if workers.size > 1:
             saver.install(_workers_of)
+            traces.install(workers.index)
         resolver = cluster_resolver or _resolver(membership, workers)
         super().__init__(
             workers,

@@ -88,7 +88,7 @@ class WheelTest(absltest.TestCase):
         metadata = email.message_from_string((self.info / "METADATA").read_text())
         requirements = map(Requirement, metadata.get_all("Requires-Dist"))
         always = [requirement.name for requirement in requirements if not requirement.marker]
-        self.assertCountEqual(always, ["tensorflow", "numpy", "absl-py"])
+        self.assertCountEqual(always, ["tensorflow", "numpy", "absl-py", "cloudpickle", "wrapt"])
         extras = metadata.get_all("Provides-Extra")
         self.assertCountEqual(extras, ["mpi", "mpich", "examples", "dev"])
 

@@ -38,6 +38,7 @@ try:
         resource_variable_ops,
         summary_ops_v2,
     )
+    from tensorflow.python.profiler import profiler_v2
     from tensorflow.python.saved_model import save_context
     from tensorflow.python.trackable import base as trackable
     from tensorflow.python.trackable import resource as trackable_resource

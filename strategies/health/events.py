@@ -10,9 +10,10 @@ FailureKind = Literal["deadline", "mismatch", "lost"]
 
 @dataclasses.dataclass
 class StatusRequest(Event):
-    """Asks `workers`, or else all, for their status."""
+    """Asks `workers`, or else all, for their status. Those `behind` that exchange add a stack."""
 
     workers: list[int] | None = None
+    behind: int = 0
 
 
 @dataclasses.dataclass
@@ -25,6 +26,7 @@ class Status(Event):
     failed_steps: int
     since_saving: float | None
     missing_replicas: str
+    stack: str = ""
 
     def why_late(self) -> str:
         if self.missing_replicas:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from strategies.health import messages, reports, save_detection
+from strategies.health import messages, reports, save_detection, stacks
 from strategies.health.event_log import EventLog, Peers
 from strategies.health.events import (
     Departure,
@@ -140,20 +140,23 @@ class Monitor:
     def _answer(self, request: StatusRequest) -> None:
         self._last_request = request
         if request.workers is None or self._peers.index in request.workers:
-            self._post_status()
+            self._post_status(request.behind)
 
-    def _post_status(self) -> None:
+    def _post_status(self, behind: int = 0) -> None:
         wait, saved = self.wait, self._last_saving
         number, tag, signature = self.exchanges, None, ""
         if wait:
             number, tag, signature = wait.number, wait.tag, wait.signature
         age = None if saved is None else time.monotonic() - saved
         status = Status(number, tag, signature, self.failed_steps, age, self.missing_replicas)
+        status.stack = stacks.of_this_process() if number < behind else ""
         self._events.post(status)
 
     def _note_status(self, status: Status) -> None:
         self.statuses[status.worker] = status
         if (wait := self.wait) and (answers := wait.answers) is not None:
+            if not status.stack and status.worker in answers:  # An answer to another request.
+                status.stack = answers[status.worker].stack
             answers[status.worker] = status
 
     def tick(self, elapsed: float, interrupted: bool) -> None:
@@ -226,7 +229,7 @@ class Monitor:
         if wait.answers is None:
             if wait.waited >= wait.due - _ANSWER_SECONDS:
                 wait.answers = {}
-                self._events.post(StatusRequest())
+                self._events.post(StatusRequest(behind=wait.number))
             return
         if wait.waited < wait.due:
             return
@@ -242,6 +245,7 @@ class Monitor:
             wait.forgiven += wait.waited - since_saving
             wait.waited = wait.next_probe = since_saving
         elif self.wait is wait:
+            message += stacks.describe({w: answers[w].stack for w in absent if w in answers})
             self.fail("deadline", absent[0] if absent else None, message)
 
     def _absent(self, wait: Wait, answers: dict[int, Status]) -> tuple[list[int], str]:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from strategies.inputs import closing
 from strategies.inputs.shard_policy import PLAIN
 from strategies.inputs.sharding import Feed
+from strategies.runtime import timeline
 from tfdist_values import _tf
 
 
@@ -109,6 +110,7 @@ class DistributedIterator(
             self._steps_left = max(left - steps, 0)
         return result
 
+    @timeline.reading
     def _read(self) -> tuple[tf.Tensor, Any]:
         has_value, shares = self._feed.read(self._iterators, self._serial)
         if tf.executing_eagerly():

@@ -15,6 +15,7 @@ from strategies.collectives.host import Workers
 from strategies.keras_support import backup
 from strategies.keras_support.optimizers import build_in_scope
 from strategies.keras_support.scope import workers_of
+from strategies.runtime import traces
 from strategies.runtime.patching import Wrapper, override, remove_override
 
 _LOG_PATHS = {keras.callbacks.CSVLogger: "filename", keras.callbacks.TensorBoard: "log_dir"}
@@ -58,14 +59,14 @@ def shared(workers: Workers, call: inspect.BoundArguments, last: list[Any]) -> I
             call.arguments["callbacks"] = callbacks
         for (callback, name), path in zip(logs, paths, strict=True):
             if path in taken:
-                stack.enter_context(_redirected(callback, name))
+                stack.enter_context(_redirected(callback, name, workers.index))
         yield
     if any(theirs or backs_up for theirs, backs_up in plans):
         workers.barrier("the end of the callbacks")
 
 
 @contextlib.contextmanager
-def _redirected(callback: Any, attribute: str) -> Iterator[None]:
+def _redirected(callback: Any, attribute: str, worker: int) -> Iterator[None]:
     """The callback still runs, as a subclass may call collectives."""
     path = getattr(callback, attribute)
     with tempfile.TemporaryDirectory(prefix="tfdist-") as scratch:
@@ -74,6 +75,7 @@ def _redirected(callback: Any, attribute: str) -> Iterator[None]:
             yield
         finally:
             setattr(callback, attribute, path)
+            traces.keep(os.path.join(scratch, "log"), path, worker)
 
 
 def set_model(original: Wrapper, self: keras.callbacks.Callback, model: keras.Model) -> None:

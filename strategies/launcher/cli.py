@@ -9,6 +9,7 @@ from collections.abc import Sequence
 # Each is a module of this package with a `main(argv) -> int`, imported only when asked for.
 _COMMANDS = {
     "run": "start a script on several workers",
+    "check": "say whether a script gives the one-device result",
     "doctor": "check the installation, and say how to mend it",
     "bench": "measure all-reduce between workers",
 }

@@ -4,6 +4,7 @@ joined-<index>         the library, when the worker starts to join the group
 shm-<name>             the library, for each file that MPI has made in /dev/shm
 failure-<index>.json   the library: {"time", "worker" at fault or null, "cause"}
 leaving-<index>.json   the script runner, when the script fails: {"time", "code"}
+stack-<index>          the script runner, when it is asked: where its threads are
 exits                  a FIFO, with a line from each supervisor: [index, time, code]
 
 The files only explain a failure. The FIFO, which decides whether there was one, is open from the

@@ -17,18 +17,20 @@ from pathlib import Path
 from typing import Any
 
 from strategies.cluster.discovery import MPI_TF_CONFIG
-from strategies.launcher import hosts, processes, root_cause, supervisor
+from strategies.launcher import hosts, processes, root_cause, stack_dumps, supervisor
 from strategies.launcher.evidence import Evidence
 from strategies.launcher.mpiexec import Mpiexec
 from strategies.launcher.output import Console
 from strategies.launcher.relay import Relay
 from strategies.launcher.resources import Allocation
 from strategies.launcher.root_cause import Failure
+from strategies.launcher.script_runner import STACK_SIGNAL
 from strategies.launcher.signals import Interrupts
 
 _POLL_SECONDS = 0.05
 _LAST_WORDS_SECONDS = 5.0  # After a failure, for the others to end with their own message.
 _TERMINATE_SECONDS = 1.5
+_STACK_SECONDS = 0.3
 _RELEASE_SECONDS = 2.0  # For mpiexec to remove its own files.
 _FOLDER_BYTES_PER_WORKER = 64 << 10
 _SCRIPT_RUNNER = str(Path(__file__).absolute().with_name("script_runner.py"))
@@ -43,12 +45,14 @@ class Job:
         allocations: The workers on this host, by their index in the whole group.
         mpiexec: What starts them, or None to start them directly.
         addresses: For TF_CONFIG, those of the whole group, or None to take free ports here.
+        in_front: The worker that gets the launcher's input, and has no prefix on its output.
     """
 
     command: Sequence[str]
     allocations: Mapping[int, Allocation]
     mpiexec: Mpiexec | None
     addresses: Sequence[str] | None
+    in_front: int = 0
 
 
 def run_attempt(job: Job, restart: int, console: Console, interrupts: Interrupts) -> Failure | None:
@@ -99,7 +103,8 @@ class _Attempt:
         self._orders = [_fifo(folder / f"orders-{index}", stack) for index in job.allocations]
         for index in job.allocations:
             for fd in (1, 2):
-                relay = self._relays[index, fd] = Relay(folder, index, fd, console)
+                relay = Relay(folder, index, fd, console, in_front=index == job.in_front)
+                self._relays[index, fd] = relay
                 stack.callback(relay.close)
                 self._selector.register(relay, selectors.EVENT_READ)
 
@@ -144,14 +149,15 @@ class _Attempt:
 
     def _write_plan(self, index: int, variables: Mapping[str, str]) -> None:
         allocation, note = self._job.allocations[index], self._folder / f"leaving-{index}.json"
-        # mpiexec would swallow input that the script never asks for, so the chief goes round it.
-        chief_stdin = f"/proc/{os.getpid()}/fd/0" if self._job.mpiexec else None
+        stack = self._folder / f"stack-{index}"
+        # mpiexec would swallow input that the script never asks for, so the worker goes round it.
+        stdin = f"/proc/{os.getpid()}/fd/0" if self._job.mpiexec else None
         plan = {
-            "command": [sys.executable, _SCRIPT_RUNNER, str(note), *self._job.command],
+            "command": [sys.executable, _SCRIPT_RUNNER, str(note), str(stack), *self._job.command],
             "variables": {**allocation.variables, **variables},
             "cores": allocation.cores,
             "orders": str(self._folder / f"orders-{index}"),
-            "stdin": os.devnull if index else chief_stdin,
+            "stdin": stdin if index == self._job.in_front else os.devnull,
             "stdout": self._relays[index, 1].path,
             "stderr": self._relays[index, 2].path,
         }
@@ -175,10 +181,20 @@ class _Attempt:
         # What happens from here on is the launcher's doing, and no evidence of the cause.
         evidence = copy.deepcopy(self._evidence)
         lost_code = next((process.returncode for process in self._lost()), None)
+        absent = stack_dumps.absent_workers(evidence, self._job.allocations)
+        if absent:
+            self._order(STACK_SIGNAL)
+            self._wait_at_most(_STACK_SECONDS)
         self._order(signal.SIGTERM)
         self._order(signal.SIGCONT)
         self._wait_at_most(_TERMINATE_SECONDS)
-        return lambda: self._explain_failure(evidence, lost_code)
+
+        def explain() -> Failure:
+            failure = self._explain_failure(evidence, lost_code)
+            stacks = stack_dumps.describe(self._folder, absent)
+            return dataclasses.replace(failure, message=failure.message + stacks)
+
+        return explain
 
     def _wait(self, is_over: Callable[[], bool]) -> None:
         """Relays output until no worker is running, or `is_over()`."""

@@ -16,7 +16,9 @@ _MAX_CHUNKS_LEFT = 64
 
 
 class Relay:
-    """A FIFO that the worker writes to, or a pseudo-terminal where the chief would have a real one.
+    """A FIFO that the worker writes to, or a pseudo-terminal where it would have a real one.
+
+    The worker `in_front`, as a rule the chief, has its output passed on untouched.
 
     Attributes:
         path: What the worker's supervisor opens.
@@ -24,16 +26,16 @@ class Relay:
         last_heard: When the stream last carried anything.
     """
 
-    def __init__(self, folder: Path, index: int, fd: int, console: Console) -> None:
+    def __init__(self, folder: Path, index: int, fd: int, console: Console, in_front: bool) -> None:
         self._fd = fd
         self._screen = console.screens[fd]
-        self._prefix = f"[worker {index}] ".encode() if index else None
+        self._prefix = None if in_front else f"[worker {index}] ".encode()
         self._splitter = LineSplitter()
         self._terminal: int | None = None
         self.tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
         self.last_heard = 0.0
         # The writing end is held open here too, so that reading never reaches an end of file.
-        if index == 0 and os.isatty(fd):
+        if in_front and os.isatty(fd):
             self._reader, self._terminal = os.openpty()
             tty.setraw(self._terminal)  # The real terminal translates the newlines.
             self.path = os.ttyname(self._terminal)

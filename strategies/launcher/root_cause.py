@@ -12,10 +12,11 @@ _DEATH_LAG_SECONDS = 2.0
 
 @dataclasses.dataclass(frozen=True)
 class Failure:
-    """What the launcher says last, and the code that it exits with."""
+    """What the launcher says last, the code that it exits with, and the worker at fault."""
 
     message: str
     exit_code: int
+    worker: int | None = None
 
 
 def first_cause(
@@ -40,7 +41,7 @@ def first_cause(
             f"worker {first} ended without joining the others, who wait for it. "
             "Every worker must create the strategy."
         )
-        return Failure(message, 1)
+        return Failure(message, 1, first)
     if first not in evidence.reports:
         return _ended(first, ends[first], tails)
     report = min(evidence.reports.values(), key=lambda report: report.time)
@@ -81,14 +82,14 @@ def _ended(index: int, end: Exit, tails: Mapping[int, Sequence[str]]) -> Failure
         message += " If nobody killed it, the system may have run out of memory."
     else:
         message = with_lines(message, "Its last lines", tails[index])
-    return Failure(message, shell_code(end.code))
+    return Failure(message, shell_code(end.code), index)
 
 
 def _reported(report: Report, ends: Mapping[int, Exit], fallback_code: int) -> Failure:
     if report.worker is not None and report.worker in ends:
         code = ends[report.worker].code
         message = f"worker {report.worker} {how_it_ended(code)}: {report.cause}"
-        return Failure(message, shell_code(code))
+        return Failure(message, shell_code(code), report.worker)
     code = min(ends.values(), key=lambda end: end.time).code if ends else fallback_code
     subject = "the job" if report.worker is None else f"worker {report.worker}"
-    return Failure(f"{subject} failed: {report.cause}", shell_code(code))
+    return Failure(f"{subject} failed: {report.cause}", shell_code(code), report.worker)

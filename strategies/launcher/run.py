@@ -1,15 +1,24 @@
 """`tfdist run`: turns the command line into a job, and restarts the job when it fails."""
 
 import argparse
+import dataclasses
+import importlib.util
 import os
 import signal
+import tempfile
 from collections.abc import Callable, Sequence
+from importlib.machinery import PathFinder
+from pathlib import Path
 
-from strategies.launcher import hosts, resources
+from strategies.launcher import hosts, resources, time_report
 from strategies.launcher.job import Job, run_attempt
 from strategies.launcher.mpiexec import MpiUnavailableError, find_mpiexec
 from strategies.launcher.output import Console
+from strategies.launcher.root_cause import Failure
 from strategies.launcher.signals import Interrupts
+from strategies.runtime import timeline
+
+_INTERACTIVE_SECONDS = 24 * 3600  # The other workers wait while one is at a breakpoint.
 
 
 def main(argv: Sequence[str]) -> int:
@@ -22,15 +31,26 @@ def main(argv: Sequence[str]) -> int:
     except (ValueError, MpiUnavailableError) as error:
         parser.error(str(error))
     try:
-        return _run_with_restarts(job, options.max_restarts, console)
+        return _run_with_restarts(job, options.max_restarts, options.profile, console)
     except BrokenPipeError:  # As in `tfdist run ... | head`.
         return 128 + signal.SIGPIPE
 
 
-def _run_with_restarts(job: Job, max_restarts: int, console: Console) -> int:
+def _run_with_restarts(job: Job, max_restarts: int, profile: Path | None, console: Console) -> int:
+    def attempt() -> Failure | None:
+        if profile is None:
+            return run_attempt(job, restart, console, interrupts)
+        time_report.discard(profile, job.allocations)
+        failure = run_attempt(job, restart, console, interrupts)
+        try:
+            console.say(time_report.report(profile, job.allocations))
+        except OSError as error:
+            console.say(f"the profile could not be written: {error}")
+        return failure
+
     restart = 0
     with Interrupts() as interrupts:
-        while failure := run_attempt(job, restart, console, interrupts):
+        while failure := attempt():
             console.say(failure.message)
             if restart == max_restarts or interrupts.received:
                 return failure.exit_code
@@ -42,21 +62,14 @@ def _run_with_restarts(job: Job, max_restarts: int, console: Console) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tfdist run",
-        usage="%(prog)s -n N [options] script.py [ARGS ...]",
+        usage="%(prog)s -n N [options] (script.py | -m MODULE) [ARGS ...]",
         description="Starts a Python script on N workers on this host.",
         allow_abbrev=False,
     )
-    parser.add_argument(
-        "-n", type=_at_least(1), required=True, help="the number of workers on this host"
-    )
-    parser.add_argument(
-        "--transport",
-        choices=("mpi", "collective"),
-        help="MPI or TensorFlow's collectives (default: MPI where it is installed)",
-    )
+    add_job_arguments(parser)
     parser.add_argument(
         "--max-restarts",
-        type=_at_least(0),
+        type=at_least(0),
         default=0,
         metavar="K",
         help="restart all workers after a failure, at most K times (default: 0)",
@@ -67,13 +80,40 @@ def _parser() -> argparse.ArgumentParser:
         help="every host of the job, the chief's first; a host's workers use N ports from PORT up",
     )
     parser.add_argument(
-        "--node-rank", type=_at_least(0), metavar="R", help="this host's place in --hosts, from 0"
+        "--node-rank", type=at_least(0), metavar="R", help="this host's place in --hosts, from 0"
     )
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--profile",
+        type=Path,
+        metavar="DIR",
+        help="say where each worker's time goes, and write a timeline of them all to DIR",
+    )
+    parser.add_argument(
+        "--interactive",
+        type=at_least(0),
+        metavar="K",
+        help="give worker K the terminal, so that breakpoint() works in it",
+    )
     return parser
 
 
-def _at_least(minimum: int) -> Callable[[str], int]:
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds those that say what to run, and on how many workers."""
+    parser.add_argument(
+        "-n", type=at_least(1), required=True, help="the number of workers on this host"
+    )
+    parser.add_argument(
+        "--transport",
+        choices=("mpi", "collective"),
+        help="MPI or TensorFlow's collectives (default: MPI where it is installed)",
+    )
+    parser.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does"
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < minimum:
             raise argparse.ArgumentTypeError(
@@ -85,17 +125,47 @@ def _at_least(minimum: int) -> Callable[[str], int]:
 
 
 def _plan(options: argparse.Namespace, console: Console) -> Job:
-    command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    _check_script(command)
-    count, first, addresses, mpiexec = options.n, 0, None, None
+    command, first, addresses = command_of(options), 0, None
     if options.hosts is not None or options.node_rank is not None:
         addresses = _addresses_on_hosts(options)
-        first = options.node_rank * count
-    elif options.transport != "collective":
+        first = options.node_rank * options.n
+    job = plan_job(command, options.n, options.transport, console, addresses, first)
+    if (worker := options.interactive) is not None:
+        if worker not in job.allocations:
+            raise ValueError(
+                f"--interactive {worker} names no worker of this host, which has {first} to "
+                f"{first + options.n - 1}."
+            )
+        job = dataclasses.replace(job, in_front=worker)
+        for allocation in job.allocations.values() if not os.getenv("TFDIST_TIMEOUT") else ():
+            allocation.variables["TFDIST_TIMEOUT"] = str(_INTERACTIVE_SECONDS)
+    if (folder := options.profile) is not None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise ValueError(f"--profile needs a folder that it can write to ({error}).") from None
+        for index, allocation in job.allocations.items():
+            path = time_report.spans_path(folder.absolute(), index)
+            allocation.variables[timeline.VARIABLE] = str(path)
+    return job
+
+
+def plan_job(
+    command: Sequence[str],
+    count: int,
+    transport: str | None,
+    console: Console,
+    addresses: Sequence[str] | None = None,
+    first: int = 0,
+) -> Job:
+    """Chooses the transport and divides this host among `count` workers, from `first` up."""
+    mpiexec = None
+    if addresses is None and transport != "collective":
         try:
             mpiexec = find_mpiexec()
         except MpiUnavailableError:
-            if options.transport == "mpi":
+            if transport == "mpi":
                 raise
     if mpiexec:
         mpiexec.check_shared_memory(count)
@@ -109,6 +179,27 @@ def _plan(options: argparse.Namespace, console: Console) -> Job:
     return Job(command, dict(enumerate(allocations, start=first)), mpiexec, addresses)
 
 
+def command_of(options: argparse.Namespace) -> list[str]:
+    """Returns `SCRIPT ARGS...` or `-m MODULE ARGS...`, or raises ValueError."""
+    if options.module is not None:
+        # argparse ends an option's arguments at "--".
+        command = ["-m", *options.module, *options.command]
+        _check_module(command[1] if len(command) > 1 else "")
+        return command
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    _check_script(command)
+    return command
+
+
+def _check_module(name: str) -> None:
+    """Looks only for the outermost package, as finding the rest would run the user's code here."""
+    if not name or name.endswith(".py") or "/" in name or "" in name.split("."):
+        raise ValueError(f"-m takes a module's name, as in `-m package.train`, not {name!r}.")
+    top = name.partition(".")[0]
+    if not (PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)):
+        raise ValueError(f"there is no module named {top!r}, here or installed.")
+
+
 def _check_script(command: Sequence[str]) -> None:
     if not command:
         raise ValueError("name the script to run, as in `tfdist run -n 2 train.py`.")
@@ -120,6 +211,7 @@ def _check_script(command: Sequence[str]) -> None:
 
 
 def _addresses_on_hosts(options: argparse.Namespace) -> list[str]:
+    addresses = [] if options.hosts is None else hosts.worker_addresses(options.hosts, options.n)
     if options.hosts is None or options.node_rank is None:
         raise ValueError(
             "--hosts and --node-rank go together: give every host the same --hosts, and its own "
@@ -129,7 +221,6 @@ def _addresses_on_hosts(options: argparse.Namespace) -> list[str]:
         raise ValueError(
             "--hosts uses TensorFlow's collectives. For MPI across hosts, use mpiexec itself."
         )
-    addresses = hosts.worker_addresses(options.hosts, options.n)
     host_count = len(addresses) // options.n
     if options.node_rank >= host_count:
         raise ValueError(

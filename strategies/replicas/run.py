@@ -13,7 +13,7 @@ from strategies.replicas.context import ReplicaContext
 from strategies.replicas.control_deps import Segment
 from strategies.replicas.scheduler import Scheduler, SyncPoint
 from strategies.replicas.thread_state import ThreadState
-from strategies.runtime import graphs, patching, xla
+from strategies.runtime import graphs, patching, timeline, xla
 from tfdist_values import _tf, select_replica
 
 
@@ -26,6 +26,7 @@ class Run:
         self._segment: Segment | None = None
         self._variables: dict[tuple, list[Any]] = {}
 
+    @timeline.computing
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
         tapes = outer_tape.recording_tapes()
         with patching.IN_REPLICAS.applied():

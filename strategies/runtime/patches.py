@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies.runtime import graphs, versions, xla
+from strategies.runtime import graphs, timeline, versions, xla
 from strategies.runtime.patching import IN_REPLICAS, Patch, Wrapper
 from tfdist_values import _tf
 
@@ -42,6 +42,7 @@ def _key_by_replica(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
     return key if replica is None else key._replace(context=(key.context, replica()))
 
 
+@timeline.computing
 def _call_guarded(original: Wrapper, function: Any, *args: Any, **kwargs: Any) -> Any:
     """Calls a concrete function as the marks on its graph ask."""
     guards = getattr(function.graph, graphs.GUARDS, None)

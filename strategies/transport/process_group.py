@@ -19,6 +19,7 @@ from strategies.health.events import Departure
 from strategies.health.messages import VARIABLE_CREATION, describe, excerpt
 from strategies.health.monitor import Monitor, Wait
 from strategies.health.timeout import Deadline
+from strategies.runtime import timeline
 from strategies.transport import grpc_start
 from strategies.transport.base import Transport
 from strategies.transport.callers import Callers
@@ -82,6 +83,7 @@ class ProcessGroup:
             self._attachments[key] = make()
         return self._attachments[key]
 
+    @timeline.exchanging
     @contextlib.contextmanager
     def exchange(self, signature: str, seconds: float, detail: str = "") -> Iterator[Transport]:
         """Yields the transport for one collective, with the peers that have the same signature."""
