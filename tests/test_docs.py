@@ -1,7 +1,15 @@
 """The manual's examples run, and its lists match the code."""
 
+import doctest
+import importlib
+import inspect
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
+import tensorflow as tf
 from absl.testing import parameterized
 
 import jobs
@@ -11,6 +19,12 @@ from strategies.keras_support import hooks
 
 ROOT = jobs.TESTS.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WITH_DOCTESTS = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for package in ("strategies", "tfdist_values")
+    for path in sorted((ROOT / package).rglob("*.py"))
+    if ">>> " in path.read_text()
+]
 
 
 def examples(page):
@@ -25,8 +39,24 @@ def anchors(page):
 class DocsTest(parameterized.TestCase):
     @parameterized.named_parameters((page.stem, page) for page in PAGES if examples(page))
     def test_examples_run(self, page):
-        script = self.create_tempfile("examples.py", "\n".join(examples(page))).full_path
-        exec(compile("\n".join(examples(page)), script, "exec"), {"__name__": "examples"})
+        """As a reader would paste them: in order, into a process with none of the tests' set-up."""
+        script = Path(self.create_tempfile("pasted.py", "\n".join(examples(page))).full_path)
+        result = subprocess.run(
+            [sys.executable, script],
+            cwd=script.parent,
+            env={**os.environ, "PYTHONPATH": str(ROOT)},
+            capture_output=True,
+            text=True,
+            timeout=240,
+        )
+        self.assertEqual(result.returncode, 0, result.stderr)
+
+    @parameterized.parameters(*WITH_DOCTESTS)
+    def test_docstrings_run(self, name):
+        usual = {"tf": tf, "strategies": strategies, "tfdist_values": tfdist_values}
+        failed, tried = doctest.testmod(importlib.import_module(name), extraglobs=usual)
+        self.assertEqual(failed, 0)
+        self.assertGreater(tried, 0)
 
     @parameterized.named_parameters((page.stem, page) for page in PAGES)
     def test_links_lead_somewhere(self, page):
@@ -38,7 +68,7 @@ class DocsTest(parameterized.TestCase):
 
     def test_every_hook_is_listed(self):
         text = (ROOT / "docs/keras.md").read_text()
-        for hook in hooks.HOOKS:
+        for hook in (*hooks.PERMANENT, *hooks.WHILE_FEEDING, *hooks.WHILE_REPLICAS_RUN):
             class_name = hook.owner.partition(":")[2]
             self.assertIn(f"`{class_name}.{hook.name}`" if class_name else f"`{hook.name}`", text)
 
@@ -47,3 +77,9 @@ class DocsTest(parameterized.TestCase):
         for package in (strategies, strategies.mpi, tfdist_values):
             for name in package.__all__:
                 self.assertRegex(text, rf"`(strategies\.)?{name}\b")
+
+    @parameterized.parameters("MirroredStrategy", "MultiWorkerMirroredStrategy", "launch")
+    def test_every_argument_is_listed(self, name):
+        (listed,) = re.findall(rf"`{name}\((.+?)\)` \|", (ROOT / "docs/api.md").read_text())
+        parameters = inspect.signature(getattr(strategies, name)).parameters
+        self.assertEqual(re.findall(r"(?:^|, )(\w+)", listed), list(parameters))

@@ -3,11 +3,13 @@
 import os
 import types
 import unittest
+from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
+from tensorflow.core.protobuf import saved_model_pb2
 
 import tfdist_values
 from strategies.tpu import TPUStrategy
@@ -161,6 +163,52 @@ class TracedTest(parameterized.TestCase):
         strategy.extended.update(v, lambda part, x: part.assign_add(x), args=([2.0],))
         np.testing.assert_array_equal(strategy.gather(v, axis=0), [3, 3])
         self.assertEqual(strategy.reduce("SUM", tfdist_values.PerReplica([1.0, 2.0]), None), 3)
+
+    def test_an_ungrouped_update_gives_each_components_result(self):
+        strategy = offline_strategy()
+        with strategy.scope():
+            v = tf.Variable(1.0)
+        deltas = tfdist_values.PerReplica([1.0, 2.0])
+        results = strategy.extended.update(v, lambda p, x: p.assign_add(x), (deltas,), group=False)
+        self.assertIsInstance(results, tuple)
+        np.testing.assert_array_equal(results, [2, 3])
+
+    def test_reduce_to_a_variable_gives_a_copy_for_each_component(self):
+        strategy = offline_strategy()
+        with strategy.scope():
+            v = tf.Variable(1.0)
+        parts = tfdist_values.PerReplica([tf.constant(1.0), tf.constant(2.0)])
+        total = strategy.extended.reduce_to("SUM", parts, v)
+        self.assertIsInstance(total, tfdist_values.Mirrored)
+        self.assertEqual(total.devices, v.devices)
+        np.testing.assert_array_equal(total.values, [3, 3])
+
+    def test_a_saved_model_can_expand_its_variables(self):
+        module, path = tf.Module(), self.create_tempdir().full_path
+        with offline_strategy().scope():
+            module.v = tf.Variable(2.0, name="v")
+        policy = tf.saved_model.experimental.VariablePolicy.EXPAND_DISTRIBUTED_VARIABLES
+        options = tf.saved_model.SaveOptions(experimental_variable_policy=policy)
+        tf.saved_model.save(module, path, options=options)
+        saved = saved_model_pb2.SavedModel.FromString(Path(path, "saved_model.pb").read_bytes())
+        nodes = saved.meta_graphs[0].object_graph_def.nodes
+        (variable,) = [node.variable for node in nodes if node.HasField("variable")]
+        names = [part.name for part in variable.experimental_distributed_variable_components]
+        self.assertEqual(names, ["v", "v/replica_1"])
+
+    def test_eager_runs_share_a_trace(self):
+        strategy = offline_strategy()
+        with strategy.scope():
+            v = tf.Variable(1.0)
+
+        @tf.function
+        def step(variable, delta):
+            return variable + delta
+
+        for value in (1.0, 2.0, 3.0):
+            with self.assertRaises(tf.errors.OpError):  # Executing, after tracing, needs a TPU.
+                strategy.run(step, (v, tfdist_values.PerReplica([tf.constant(value)] * CORES)))
+        self.assertEqual(strategy._traced_run(step, None).experimental_get_tracing_count(), 1)
 
     def test_a_saved_model_is_plain_and_loads_as_replicated(self):
         module = tf.Module()

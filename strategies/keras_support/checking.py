@@ -15,6 +15,7 @@ from strategies.replicas.context import current_replica
 from strategies.runtime.patching import Patch, Wrapper
 
 _DRAWS = ("normal", "randint", "truncated_normal", "uniform")
+_OTHER_DRAWS = ("beta", "binomial", "categorical", "gamma", "shuffle")
 
 
 class Observer(Protocol):
@@ -34,6 +35,9 @@ class Observer(Protocol):
 
     def note_half_precision(self) -> None:
         """A layer computes in 16 bits."""
+
+    def note_draw(self) -> None:
+        """Random numbers are drawn that depend on how the batch is split."""
 
     def note_batch_norm(self) -> None:
         """A batch normalisation was made that would not synchronise by itself."""
@@ -60,6 +64,10 @@ def install(observer: Observer) -> None:
         if not self.synchronized:
             observer.note_batch_norm()
 
+    def draw_unchanged(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+        observer.note_draw()
+        return original(*args, **kwargs)
+
     install_common(observer, keras)
     Patch(keras.layers.BatchNormalization, "__init__", create_norm).apply()
     Patch(BaseOptimizer, "_backend_apply_gradients", apply).apply()
@@ -67,6 +75,8 @@ def install(observer: Observer) -> None:
     Patch(random, "dropout", _drop_out).apply()
     for name in _DRAWS:
         Patch(random, name, _draw).apply()
+    for name in _OTHER_DRAWS:
+        Patch(random, name, draw_unchanged).apply()
 
 
 def install_common(observer: Observer, keras: Any) -> None:

@@ -76,6 +76,11 @@ def launch(
         raise TypeError(f"args must be a list or a tuple, not {type(args).__name__}.")
     if transport not in (None, "mpi", "collective"):
         raise ValueError(f'transport must be "mpi", "collective" or None, got {transport!r}.')
+    if "TFDIST_REPORT_DIR" in os.environ:  # Each worker could start more, without end.
+        raise RuntimeError(
+            "launch was called in a process that is a worker already. Start the program with "
+            "plain `python`, and do not call launch while a module is imported."
+        )
     with tempfile.TemporaryDirectory(prefix="tfdist-") as name:
         folder = Path(name)
         _write_call(folder, (fn, args, kwargs or {}))

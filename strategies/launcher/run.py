@@ -130,25 +130,34 @@ def _plan(options: argparse.Namespace, console: Console) -> Job:
         addresses = _addresses_on_hosts(options)
         first = options.node_rank * options.n
     job = plan_job(command, options.n, options.transport, console, addresses, first)
-    if (worker := options.interactive) is not None:
-        if worker not in job.allocations:
-            raise ValueError(
-                f"--interactive {worker} names no worker of this host, which has {first} to "
-                f"{first + options.n - 1}."
-            )
-        job = dataclasses.replace(job, in_front=worker)
-        for allocation in job.allocations.values() if not os.getenv("TFDIST_TIMEOUT") else ():
-            allocation.variables["TFDIST_TIMEOUT"] = str(_INTERACTIVE_SECONDS)
-    if (folder := options.profile) is not None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise ValueError(f"--profile needs a folder that it can write to ({error}).") from None
-        for index, allocation in job.allocations.items():
-            path = time_report.spans_path(folder.absolute(), index)
-            allocation.variables[timeline.VARIABLE] = str(path)
+    if options.interactive is not None:
+        job = _interactive(job, options.interactive)
+    if options.profile is not None:
+        _record_timelines(job, options.profile)
     return job
+
+
+def _interactive(job: Job, worker: int) -> Job:
+    if worker not in job.allocations:
+        raise ValueError(
+            f"--interactive {worker} names no worker of this host, which has "
+            f"{min(job.allocations)} to {max(job.allocations)}."
+        )
+    timeout = os.environ.get("TFDIST_TIMEOUT") or str(_INTERACTIVE_SECONDS)
+    for allocation in job.allocations.values():
+        allocation.variables["TFDIST_TIMEOUT"] = timeout
+    return dataclasses.replace(job, in_front=worker)
+
+
+def _record_timelines(job: Job, folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ValueError(f"--profile needs a folder that it can write to ({error}).") from None
+    for index, allocation in job.allocations.items():
+        path = time_report.spans_path(folder.absolute(), index)
+        allocation.variables[timeline.VARIABLE] = str(path)
 
 
 def plan_job(

@@ -78,6 +78,24 @@ class OutputTest(LauncherTestCase):
         )
         self.assertEqual(self.finish(process).returncode, 0)
 
+    @parameterized.parameters("collective", "mpi")
+    def test_the_interactive_worker_has_the_terminal_at_a_breakpoint(self, launch):
+        screen, terminal = os.openpty()
+        self.addCleanup(os.close, screen)
+        self.addCleanup(os.close, terminal)
+        script = """
+            if index == 1:
+                breakpoint()
+            barrier()
+        """
+        command = self.command(script, launch=launch, options=["--interactive", "1"])
+        process = self.start(command, stdin=terminal, stdout=terminal, stderr=terminal)
+        self.assertNotIn(b"[worker 1]", self.read_until(screen, b"(Pdb) "))
+        os.write(screen, b"p index + 41, os.environ['TFDIST_TIMEOUT']\n")
+        self.assertIn(b"(42, '86400')", self.read_until(screen, b"(Pdb) "))
+        os.write(screen, b"continue\n")
+        self.assertEqual(process.wait(DEADLINE), 0)
+
     def test_a_closed_pipe_ends_the_job(self):
         process = self.start(self.command("while True: print('x'); time.sleep(0.01)"))
         self.read_until(process.stdout.fileno(), b"x\n")

@@ -53,6 +53,17 @@ class StartTest(LauncherTestCase):
         common = ["__main__", ["script.py", *arguments], str(self.folder.resolve())]
         self.assertEqual(printed(self.finish(process, b"hi")), [[*common, "hi"], [*common, ""]])
 
+    def test_a_module_runs_as_under_python(self):
+        (package := self.folder / "package").mkdir()
+        (package / "__init__.py").write_text("NAME = 'mine'")
+        (package / "train.py").write_text(
+            "import json, sys; from . import NAME; print(json.dumps([__name__, NAME, *sys.argv]))"
+        )
+        command = ["-m", "package.train", "-n", "3", "--", "-m", "a b"]
+        expected = json.loads(self.finish(self.start([sys.executable, *command])).stdout)
+        result = self.finish(self.start([*TFDIST, "run", "-n", "2", *command]))
+        self.assertEqual(printed(result), [expected] * 2, result.stderr)
+
     def test_script_can_spawn_its_own_functions(self):
         script = """
             import multiprocessing
@@ -97,9 +108,17 @@ class StartTest(LauncherTestCase):
         ("run -n 2 missing.py", "'missing.py' is not a file"),
         ("run -n 2 python3 s.py", "leave out 'python3'"),
         ("run -n 2 --max-restarts -1 s.py", "from 0 up"),
-        ("run -n 1 --hosts localhost:1 s.py", "go together"),
-        ("run -n 1 --hosts localhost:1 --node-rank 1 s.py", "out of range"),
-        ("run -n 1 --hosts localhost:1 --node-rank 0 --transport mpi s.py", "mpiexec itself"),
+        ("run -n 1 --hosts localhost:2222 s.py", "go together"),
+        ("run -n 1 --hosts localhost:2222 --node-rank 1 s.py", "out of range"),
+        ("run -n 1 --hosts localhost:2222 --node-rank 0 --transport mpi s.py", "mpiexec itself"),
+        ("run -n 2 --hosts localhost:2 s.py", "MPI's way to ask for 2 worker(s)"),
+        ("run -n 2 -m", "-m takes a module's name"),
+        ("run -n 2 -m s.py", "-m takes a module's name"),
+        ("run -n 2 -m missing.train", "no module named 'missing'"),
+        ("run -n 2 --transport collective --interactive 2 s.py", "which has 0 to 1"),
+        ("run -n 2 --transport collective --profile s.py s.py", "needs a folder"),
+        ("check -n 2", "tfdist check -n 2 train.py"),
+        ("check -n 2 --tolerance nan s.py", "must be a positive number"),
         ("rnu", "invalid choice"),
     )
     def test_bad_command_line(self, line, message):
@@ -131,20 +150,24 @@ class ResourcesTest(parameterized.TestCase):
 
 class HostsTest(parameterized.TestCase):
     @parameterized.parameters(
-        b"a:10\n[::1]:20",
-        b"\xef\xbb\xbf# hosts\r\n a:10  # chief\r\n\r\n[::1]:20\r\n",
-        b"a:10, [::1]:20,\n",
+        b"a:1000\n[::1]:2000",
+        b"\xef\xbb\xbf# hosts\r\n a:1000  # chief\r\n\r\n[::1]:2000\r\n",
+        b"a:1000, [::1]:2000,\n",
     )
     def test_host_file(self, content):
         path = self.create_tempfile(content=content, mode="wb").full_path
-        self.assertEqual(hosts.worker_addresses(path, 2), ["a:10", "a:11", "[::1]:20", "[::1]:21"])
+        self.assertEqual(
+            hosts.worker_addresses(path, 2), ["a:1000", "a:1001", "[::1]:2000", "[::1]:2001"]
+        )
 
     @parameterized.parameters(
-        (b"a:10\nb slots=4\n", "line 2 .*'b' is malformed.*HOST:PORT"),
-        (b"a:10\na:11\n", "'a:11' is repeated.*takes 2 port"),
+        (b"a:1000\nb slots=4\n", "line 2 .*'b slots=4' is MPI's.*b:2222.*-n 4"),
+        (b"a:2,b:2\n", "'a:2' is MPI's.*a:2222.*-n 2"),
+        (b"a:1000\nb\n", "line 2 .*'b' is malformed.*HOST:PORT"),
+        (b"a:1000\na:1001\n", "'a:1001' is repeated.*takes 2 port"),
         (b"a:65535\n", "port 65536"),
         (b"# nothing\n", "is empty"),
-        ("a:10\n".encode("utf-16"), "must be UTF-8"),
+        ("a:1000\n".encode("utf-16"), "must be UTF-8"),
     )
     def test_bad_host_file(self, content, message):
         path = self.create_tempfile(content=content, mode="wb").full_path

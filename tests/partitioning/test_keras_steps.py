@@ -1,7 +1,6 @@
 """What a Keras step exchanges and says, and the settings that go with the global view."""
 
 import copy
-import doctest
 import json
 import pickle
 from unittest import mock
@@ -19,7 +18,6 @@ from cases.batch_cases import compiled, mlp, regression
 from cases.keras_cases import WIDTH, flat, normalized_mlp, train
 from partitioning.view_harness import warnings
 from strategies.collectives.communicator import Communicator
-from strategies.partitioning import wrappers
 
 WORDS, ROWS, STEPS = 300, 48, 16
 LOGITS = 4 * WORDS * ROWS * STEPS
@@ -202,10 +200,6 @@ class WrapperTest(parameterized.TestCase):
             strategies.per_replica(tf.sin, "max")
         with self.assertRaisesRegex(TypeError, "Expected a function"):
             strategies.whole_batch("mse")
-
-    def test_docstrings(self):
-        failed, tried = doctest.testmod(wrappers)
-        self.assertEqual((failed, tried > 0), (0, True))
 
 
 class ReplicaCountTest(parameterized.TestCase):

@@ -88,8 +88,9 @@ def _check(options: argparse.Namespace) -> tuple[int, str]:
 def _rule_out_randomness(options: argparse.Namespace, alone: Records, tolerance: float) -> None:
     if alone.draws_in_step:
         raise _NoComparison(
-            "the script's own randomness prevents a comparison. Its step draws from tf.random, "
-            "which gives each replica other numbers. Draw from keras.random, or in the dataset."
+            "the script's own randomness prevents a comparison. Its step draws numbers, as "
+            "from tf.random, that depend on how the batch is split. Draw them in the dataset, or "
+            "with keras.random's normal, uniform, randint or dropout."
         )
     again = _record(options, "on one device again", alone=True)
     if difference := comparison.first_difference(alone, again, tolerance):

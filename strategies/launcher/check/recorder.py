@@ -85,6 +85,11 @@ class Recorder:
     def note_half_precision(self) -> None:
         self._records.has_half_precision = True
 
+    def note_draw(self) -> None:
+        replica = current_replica()
+        if replica is not None and not replica.is_setting_up():
+            self._records.draws_in_step = True
+
     def note_batch_norm(self) -> None:
         self._records.changed_batch_norm = not self._asked_for_sync
 
@@ -135,9 +140,7 @@ class Recorder:
         return original(tape, target, sources, *a, **k)
 
     def _draw(self, original: Wrapper, *args: Any, **kwargs: Any) -> Any:
-        replica = current_replica()
-        if replica is not None and not replica.is_setting_up():
-            self._records.draws_in_step = True
+        self.note_draw()
         return original(*args, **kwargs)
 
     def _has_enough(self) -> bool:
