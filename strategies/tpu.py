@@ -154,7 +154,10 @@ class TPUStrategy(tf.distribute.TPUStrategy):
         by_options = self._traced_runs.setdefault(fn, {})
         if options not in by_options:
             reference: Any = weakref.ref(fn)
-            by_options[options] = tf.function(
-                lambda args, kwargs: self.run(reference(), args, kwargs, options), autograph=False
-            )
+
+            # Not a lambda, as the computation's name scope is made from the function's name.
+            def run_on_tpu(args: Any, kwargs: Any) -> Any:
+                return self.run(reference(), args, kwargs, options)
+
+            by_options[options] = tf.function(run_on_tpu, autograph=False)
         return by_options[options]
