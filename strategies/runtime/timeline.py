@@ -79,7 +79,7 @@ def exchanging(method: _F) -> _F:
     @functools.wraps(method)
     @contextlib.contextmanager
     def recorded(self: Any, name: str, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        with method(self, name, *args, **kwargs) as value, _span(EXCHANGING, name):
+        with _span(EXCHANGING, name), method(self, name, *args, **kwargs) as value:
             yield value
 
     return cast(_F, recorded) if _path else method
