@@ -59,17 +59,11 @@ def install(observer: Observer) -> None:
         observer.note_update(applying.variables, grads, self.learning_rate)
         return original(self, grads)
 
-    def create_norm(original: Wrapper, self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        if not self.synchronized:
-            observer.note_batch_norm()
-
     def draw_unchanged(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
         observer.note_draw()
         return original(*args, **kwargs)
 
     install_common(observer, keras)
-    Patch(keras.layers.BatchNormalization, "__init__", create_norm).apply()
     Patch(BaseOptimizer, "_backend_apply_gradients", apply).apply()
     Patch(BaseOptimizer, "_clip_gradients", clip).apply()
     Patch(random, "dropout", _drop_out).apply()
@@ -92,6 +86,8 @@ def install_common(observer: Observer, keras: Any) -> None:
     def add_weight(original: Wrapper, self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.compute_dtype in ("float16", "bfloat16"):
             observer.note_half_precision()
+        if isinstance(self, keras.layers.BatchNormalization) and not self.synchronized:
+            observer.note_batch_norm()
         return original(self, *args, **kwargs)
 
     Patch(keras.callbacks.CallbackList, "on_train_batch_end", end_step).apply()

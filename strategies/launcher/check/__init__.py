@@ -14,7 +14,6 @@ from strategies.launcher.check.records import Records
 
 SAME, DIFFERENT, CANNOT_TELL = 0, 1, 2
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 3e-2
-_LAST_LINES = 25
 
 
 class _NoComparison(Exception):
@@ -119,8 +118,8 @@ def _record(options: argparse.Namespace, where: str, alone: bool) -> Records:
         records = Records.read(Path(folder))
     # Once all steps are on record, it does not matter how the workers took being stopped.
     if job.returncode and len(records.updates) < options.steps:
-        last_lines = "\n".join(job.stderr.splitlines()[-_LAST_LINES:])
-        raise _NoComparison(f"the script failed {where}.\n{last_lines}")
+        first_cause = job.stderr.rpartition("tfdist: ")[2].rstrip()
+        raise _NoComparison(f"the script failed {where}: {first_cause}")
     if not records.updates:
         raise _NoComparison(
             f"no Keras optimizer took a step {where} under one of this library's strategies."
