@@ -143,9 +143,11 @@ def _straggler(totals: Mapping[int, Mapping[str, float]]) -> str:
 def _events(tracks: Mapping[int, list[Span]]) -> Iterator[dict[str, object]]:
     """Yields the tracks in Chrome's trace event format, with times in microseconds."""
     zero = min((track[0].start for track in tracks.values() if track), default=0.0)
+    # Perfetto puts each id after its name, and takes 0 for the idle process.
+    yield {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "job"}}
     for worker, track in tracks.items():
-        place = {"pid": worker + 1, "tid": worker + 1}  # Perfetto takes 0 for the idle process.
-        yield {"ph": "M", "name": "process_name", **place, "args": {"name": f"worker {worker}"}}
+        place, name = {"pid": 1, "tid": worker + 1}, f"worker {worker}, track"
+        yield {"ph": "M", "name": "thread_name", **place, "args": {"name": name}}
         for span in track[:_MOST_EVENTS]:
             start, end = (round((time - zero) * 1e6) for time in (span.start, span.end))
             details = {"args": {"exchange": span.name}} if span.name else {}

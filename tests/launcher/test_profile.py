@@ -51,8 +51,8 @@ class ProfileTest(LauncherTestCase):
 
         self.assertEqual([path.name for path in (self.folder / "out").iterdir()], ["timeline.json"])
         events = json.loads((self.folder / "out/timeline.json").read_text())["traceEvents"]
-        found = {(event["pid"] - 1, event["name"]) for event in events}
-        kinds = ("input", "computing", "exchanging", "process_name")
+        found = {(event["tid"] - 1, event["name"]) for event in events if "tid" in event}
+        kinds = ("input", "computing", "exchanging", "thread_name")
         self.assertContainsSubset({(w, kind) for w in (0, 1) for kind in kinds}, found)
 
         self.assertLen(list(self.folder.glob("traces/plugins/profile/*/*.xplane.pb")), 2)
