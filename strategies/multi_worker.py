@@ -12,7 +12,7 @@ from strategies.cluster.membership import Membership
 from strategies.collectives.compression import find_compression
 from strategies.collectives.host import Workers
 from strategies.health.timeout import resolve_timeout
-from strategies.runtime import versions
+from strategies.runtime import traces, versions
 from strategies.runtime.unwrapping import unwrapped
 from strategies.transport import join
 from strategies.transport.card_division import own_cards
@@ -70,6 +70,7 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         if workers.size > 1:
             saver.install(_workers_of)
             preemption.install()
+            traces.install(workers.index)
         resolver = cluster_resolver or _resolver(membership, workers)
         super().__init__(
             workers,
