@@ -50,16 +50,16 @@ class PropertyTest(parameterized.TestCase):
         expected = random_program(seed, tf.distribute.get_strategy())
         jobs.assert_same(random_program(seed, jobs.mirrored(replicas)), expected)
 
-    def test_shares_cover_a_batch_and_steps_are_whole(self):
+    def test_slices_cover_a_batch_and_steps_are_whole(self):
         rng = np.random.default_rng(0)
         for _ in range(30):
             rows, replicas = int(rng.integers(0, 20)), int(rng.integers(1, 6))
             by_worker = [
-                [batch_spec.share(tf.range(rows), r, replicas, worker) for r in range(replicas)]
+                [batch_spec.slice_rows(tf.range(rows), r, replicas, worker) for r in range(replicas)]
                 for worker in range(replicas)
             ]
-            for shares in by_worker:
-                np.testing.assert_array_equal(np.concatenate(shares), np.arange(rows))
+            for slices in by_worker:
+                np.testing.assert_array_equal(np.concatenate(slices), np.arange(rows))
             for step in zip(*by_worker, strict=True):
                 self.assertEqual(sum(map(len, step)), rows)
 

@@ -47,7 +47,7 @@ class Layout:
     def require_rows(self) -> None:
         if not any(map(has_rows, self.specs)):
             raise ValueError(
-                f"The elements {self.structure} have no batch axis to share out. Call "
+                f"The elements {self.structure} have no batch axis to divide. Call "
                 "dataset.batch(global_batch_size) first."
             )
 
@@ -104,8 +104,8 @@ def with_rows(spec: Any, rows: int | None) -> Any:
     return type(spec)(shape, spec.dtype)
 
 
-def share_start(rows: Any, replica: Any, replicas: int) -> Any:
-    """Where a replica's share starts. The first replicas take one row more, if need be."""
+def slice_start(rows: Any, replica: Any, replicas: int) -> Any:
+    """Where a replica's slice starts. The first replicas take one row more, if need be."""
     both_known = isinstance(rows, int) and isinstance(replica, int)
     return replica * (rows // replicas) + (min if both_known else _minimum)(
         replica, rows % replicas
@@ -116,7 +116,7 @@ def _minimum(a: Any, b: Any) -> tf.Tensor:
     return tf.minimum(tf.cast(a, tf.int64), tf.cast(b, tf.int64))
 
 
-def share(leaf: Any, replica: Any, replicas: int, rotation: int = 0) -> Any:
+def slice_rows(leaf: Any, replica: Any, replicas: int, rotation: int = 0) -> Any:
     """Returns a replica's rows. With a `rotation`, sizes are those of replicas that much later."""
     if not has_rows(leaf):
         return leaf
@@ -124,10 +124,10 @@ def share(leaf: Any, replica: Any, replicas: int, rotation: int = 0) -> Any:
 
     def start(index: Any) -> Any:
         if not rotation:
-            return share_start(rows, index, replicas)
+            return slice_start(rows, index, replicas)
         laps, rest = (index + rotation) // replicas, (index + rotation) % replicas
         return (
-            laps * rows + share_start(rows, rest, replicas) - share_start(rows, rotation, replicas)
+            laps * rows + slice_start(rows, rest, replicas) - slice_start(rows, rotation, replicas)
         )
 
     begin, end = start(replica), start(replica + 1)

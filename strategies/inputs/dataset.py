@@ -1,4 +1,4 @@
-"""A dataset that has been shared out among the replicas."""
+"""A dataset that has been divided among the replicas."""
 
 import contextlib
 import copy
@@ -126,13 +126,13 @@ _tf.autograph_control_flow.for_loop_registry.register(DistributedDataset, _for_l
 def distribute(
     dataset: tf.data.Dataset, communicator: Communicator, options: Any
 ) -> DistributedDataset:
-    """Shares out a dataset of global batches."""
+    """Divides a dataset of global batches."""
     if not isinstance(dataset, tf.data.Dataset):
         raise TypeError(f"Only a tf.data.Dataset can be distributed, not {type(dataset).__name__}.")
     if _per_replica(options):
         raise ValueError("PER_REPLICA input needs strategy.distribute_datasets_from_function.")
     pipeline = Pipeline(dataset)
-    shards = shard_policy.share_out(
+    shards = shard_policy.divide(
         dataset, pipeline, communicator, options or tf.distribute.InputOptions()
     )
     return DistributedDataset(
@@ -192,7 +192,7 @@ def agree_on_batch(batch: Any, communicator: Communicator, pipeline: Pipeline) -
         batches.fingerprint(leaves) if communicator.workers.size > 1 else tf.constant(0, tf.int64)
     )
     serial = tf.constant(pipeline.serial, tf.int64)
-    return feed.element(feed.share_out(tf.constant(True), mark, serial, leaves)[1])
+    return feed.element(feed.divide(tf.constant(True), mark, serial, leaves)[1])
 
 
 def _per_replica(options: Any) -> bool:

@@ -93,7 +93,7 @@ class Pipeline:
         return list(columns[0].numpy()) if columns else []
 
     def file_names(self, any_stage: bool = False) -> list[bytes] | None:
-        """The files that it reads, if it can be shared out by file. `any_stage` allows take etc."""
+        """The files that it reads, if it can be divided by file. `any_stage` allows take etc."""
         source, *rest = stages.chain(self._dataset)
         reads = False
         for stage in reversed(rest):

@@ -76,11 +76,11 @@ class DistributedIterator(
         return self.__next__()
 
     def get_next(self, name: str | None = None) -> Any:
-        has_value, shares = self._read()
+        has_value, slices = self._read()
         if tf.executing_eagerly():
             if not has_value:
                 raise tf.errors.OutOfRangeError(None, None, "End of sequence")
-            return self._feed.element(shares)
+            return self._feed.element(slices)
         # Only an iterator can raise OutOfRangeError in a graph.
         checked = tf.cond(
             has_value,
@@ -90,14 +90,14 @@ class DistributedIterator(
         with tf.control_dependencies([checked]):
             # An exchange that needs no input might otherwise start on only some of the workers.
             self._feed.workers.order_later_exchanges()
-            shares = tf.nest.map_structure(tf.identity, shares, expand_composites=True)
-        return self._feed.element(shares)
+            slices = tf.nest.map_structure(tf.identity, slices, expand_composites=True)
+        return self._feed.element(slices)
 
     def get_next_as_optional(self) -> tf.experimental.Optional:
-        has_value, shares = self._read()
+        has_value, slices = self._read()
         if tf.executing_eagerly():
-            return _Fetched(has_value, self._feed.element(shares), self.element_spec)
-        return _as_optional(has_value, self._feed.element(shares), self.element_spec)
+            return _Fetched(has_value, self._feed.element(slices), self.element_spec)
+        return _as_optional(has_value, self._feed.element(slices), self.element_spec)
 
     def _lend(self, function: Callable[[Any], Any], steps: int) -> Any:
         """Calls a function that takes `steps` elements, even in a graph, or raises at the end."""
@@ -113,12 +113,12 @@ class DistributedIterator(
 
     @timeline.reading
     def _read(self) -> tuple[tf.Tensor, Any]:
-        has_value, shares = self._feed.read(self._iterators, self._serial)
+        has_value, slices = self._feed.read(self._iterators, self._serial)
         if tf.executing_eagerly():
             self._steps_left, self._last = (
-                (self._steps_left - 1, shares) if has_value else (0, None)
+                (self._steps_left - 1, slices) if has_value else (0, None)
             )
-        return has_value, shares
+        return has_value, slices
 
 
 def _as_optional(has_value: tf.Tensor, value: Any, spec: Any) -> tf.experimental.Optional:

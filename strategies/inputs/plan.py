@@ -18,7 +18,7 @@ _DIVISIBLE = stages.MAPS | stages.BATCHES | stages.POSITIONAL | {"Cache"}
 class Division(enum.Enum):
     """What one worker parses."""
 
-    SHARES = "the rows of its own replicas"
+    SLICES = "the rows of its own replicas"
     BATCHES = "whole batches in turn, which it sends to the others"
     ROWS = "a fixed set of rows, which it caches and sends to the others"
 
@@ -115,7 +115,7 @@ def _divide(common: Sequence[Any], rest: Sequence[Any]) -> Plan:
     sparse = any(isinstance(s, tf.SparseTensorSpec) for s in tf.nest.flatten(batch.element_spec))
     plain = len(batches) == 1 and stages.kind(batch) != "PaddedBatch" and not sparse
     if "Cache" not in kinds[: batches[-1]]:
-        return Plan(common, rest, (), Division.SHARES if plain and not after else Division.BATCHES)
+        return Plan(common, rest, (), Division.SLICES if plain and not after else Division.BATCHES)
     dense = all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(batch.element_spec))
     if not plain or not dense or "Cache" in map(stages.kind, after):
         raise IndivisibleError(

@@ -25,8 +25,8 @@ def _check_same_records(marks: np.ndarray, serial: np.ndarray, has_data: bool) -
     Pipeline.find(int(serial)).on_step(has_data)
 
 
-class OwnShares(ReplicaBatches):
-    """Each worker has parsed its own replicas' shares of the global batch."""
+class OwnSlices(ReplicaBatches):
+    """Each worker has parsed its own replicas' slices of the global batch."""
 
     def _check(self, marks: np.ndarray, serial: np.ndarray, has_data: bool) -> None:
         # A mark names the worker that made it, which shows up another's iterator checkpoint.

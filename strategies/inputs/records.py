@@ -88,8 +88,8 @@ class Records:
             self._agreement = agree(self._chain, self._pipeline.listed_files(), self._workers)
         stream = self._stream(self._agreement)
         if self._built is None or self._built[0] is not stream:
-            shares = self._plan.division is Division.SHARES
-            elements = self._shares(stream) if shares else self._parts(stream)
+            slices = self._plan.division is Division.SLICES
+            elements = self._slices(stream) if slices else self._parts(stream)
             options = tf.data.Options()
             options.deterministic = True
             self._built = stream, elements.with_options(options)
@@ -180,18 +180,18 @@ class Records:
         calls = tf.data.AUTOTUNE if parallel else None
         return _Stream(self._owned(stream).map(row, num_parallel_calls=calls), packed=spec)
 
-    def _shares(self, stream: _Stream) -> tf.data.Dataset:
+    def _slices(self, stream: _Stream) -> tf.data.Dataset:
         """Returns (has rows, mark, leaves) for each local replica in turn."""
         first, count = self._communicator.first_replica, self._communicator.num_replicas
 
         def cut(_: tf.Tensor, records: Any) -> tf.data.Dataset:
             mark = _fingerprint(records)
 
-            def share(replica: tf.Tensor) -> Any:
-                own = tf.nest.map_structure(lambda v: batches.share(v, replica, count), records)
+            def slice_of(replica: tf.Tensor) -> Any:
+                own = tf.nest.map_structure(lambda v: batches.slice_rows(v, replica, count), records)
                 return mark ^ first, own
 
-            return tf.data.Dataset.range(first, first + len(self._communicator.devices)).map(share)
+            return tf.data.Dataset.range(first, first + len(self._communicator.devices)).map(slice_of)
 
         def parse(mark: tf.Tensor, records: Any) -> tf.data.Dataset:
             has_rows = batches.count_rows(tf.nest.flatten(records)[0]) > 0

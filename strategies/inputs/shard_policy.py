@@ -1,4 +1,4 @@
-"""Decides how a dataset of global batches is shared out among the workers."""
+"""Decides how a dataset of global batches is divided among the workers."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from strategies.inputs import batch_spec as batches
 from strategies.inputs.batch_spec import Layout
 from strategies.inputs.inspection import Pipeline, names_digest, sharded
 from strategies.inputs.plan import Division, IndivisibleError, Plan, make_plan
-from strategies.inputs.record_sharding import JoinedBatches, OwnShares
+from strategies.inputs.record_sharding import JoinedBatches, OwnSlices
 from strategies.inputs.records import Records, own_cache
 from strategies.inputs.sharding import Feed, GlobalBatches, ReplicaBatches
 from strategies.runtime.logs import logger
@@ -44,7 +44,7 @@ class Shards:
     choose: Callable[[], str] = lambda: PLAIN
 
 
-def share_out(
+def divide(
     dataset: tf.data.Dataset, pipeline: Pipeline, communicator: Communicator, options: Any
 ) -> Shards:
     """Follows the dataset's `auto_shard_policy`. This makes no exchange."""
@@ -131,7 +131,7 @@ def _own(shard: tf.data.Dataset, mark: int, communicator: Communicator, options:
     """Each worker has global batches of its own."""
     layout = Layout(shard.element_spec)
     feed = ReplicaBatches(communicator, layout, endless=False)
-    route = prepared(feed, [_in_shares(layout.flatten(shard), communicator)], mark, options)
+    route = prepared(feed, [_in_slices(layout.flatten(shard), communicator)], mark, options)
     endless = cardinality(shard) == tf.data.INFINITE_CARDINALITY
     steps = tf.data.INFINITE_CARDINALITY if endless else tf.data.UNKNOWN_CARDINALITY
     return Shards(feed, int(steps), {PLAIN: lambda: route})
@@ -169,12 +169,12 @@ def _by_record(plan: Plan, records: Records, communicator: Communicator, options
     whole = [*plan.common, *plan.divided, *plan.final][-1]
     layout, count = Layout(whole.element_spec), communicator.num_replicas
     feed: Feed
-    if plan.division is Division.SHARES:
+    if plan.division is Division.SLICES:
         rows = layout.specs[0].shape[0] if layout.specs[0].shape.rank else None
         each = rows // count if rows is not None and rows % count == 0 else None
         layout = Layout(layout.nest([batches.with_rows(spec, each) for spec in layout.specs]))
         feed, mark = (
-            OwnShares(communicator, layout, endless=each is not None),
+            OwnSlices(communicator, layout, endless=each is not None),
             communicator.first_replica,
         )
     else:
@@ -184,7 +184,7 @@ def _by_record(plan: Plan, records: Records, communicator: Communicator, options
 
     @functools.lru_cache(maxsize=1)
     def route(elements: tf.data.Dataset) -> Route:
-        if isinstance(feed, OwnShares):  # Only here is it known whether the shares have one size.
+        if isinstance(feed, OwnSlices):  # Only here is it known whether the slices have one size.
             elements = _retyped(elements, (*elements.element_spec[:2], feed._specs))
         specs = elements.element_spec[2]
         # The user's own prefetch now holds unparsed records, so this one is a step longer.
@@ -201,7 +201,7 @@ def _add_file_route(
     communicator: Communicator,
     options: Any,
 ) -> None:
-    """Adds the route for iterator checkpoints from versions in which AUTO shared out files."""
+    """Adds the route for iterator checkpoints from versions in which AUTO divided files."""
     workers, names = communicator.workers, pipeline.file_names()
     if names is None or len(names) < workers.size:
         shards.routes.setdefault(
@@ -246,16 +246,16 @@ def _with_own_caches(dataset: tf.data.Dataset, workers: Workers) -> tf.data.Data
     return dataset
 
 
-def _in_shares(leaves: tf.data.Dataset, communicator: Communicator) -> tf.data.Dataset:
+def _in_slices(leaves: tf.data.Dataset, communicator: Communicator) -> tf.data.Dataset:
     """Cuts a worker's own global batches for several steps, each of which is then a whole batch."""
     count, rotation = communicator.num_replicas, communicator.first_replica
 
-    def shares(*batch: Any) -> tf.data.Dataset:
+    def slices(*batch: Any) -> tf.data.Dataset:
         return tf.data.Dataset.range(count).map(
-            lambda index: tuple(batches.share(leaf, index, count, rotation) for leaf in batch)
+            lambda index: tuple(batches.slice_rows(leaf, index, count, rotation) for leaf in batch)
         )
 
-    def has_any_row(*share: Any) -> tf.Tensor:
-        return tf.reduce_any([batches.count_rows(v) > 0 for v in share if batches.has_rows(v)])
+    def has_any_row(*leaves: Any) -> tf.Tensor:
+        return tf.reduce_any([batches.count_rows(v) > 0 for v in leaves if batches.has_rows(v)])
 
-    return leaves.flat_map(shares).filter(has_any_row)
+    return leaves.flat_map(slices).filter(has_any_row)

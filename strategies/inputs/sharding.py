@@ -43,7 +43,7 @@ def padded(elements: tf.data.Dataset | None, mark: int, specs: Any, buffer: int)
 def unlike_lists(worker: int) -> ValueError:
     return ValueError(
         f"worker 0 and worker {worker} list different files, or in another order, so they cannot "
-        f"share them out. Sort the names. {OWN_DATA}"
+        f"divide them. Sort the names. {OWN_DATA}"
     )
 
 
@@ -76,16 +76,16 @@ class Feed(abc.ABC):
 
     @functools.cached_property
     def element_spec(self) -> Any:
-        return self.layout.nest_replicas(self._share_specs(), lambda s: PerReplicaSpec(*s))
+        return self.layout.nest_replicas(self._slice_specs(), lambda s: PerReplicaSpec(*s))
 
-    def element(self, shares: Sequence[Sequence[Any]]) -> Any:
+    def element(self, slices: Sequence[Sequence[Any]]) -> Any:
         devices = self._communicator.devices
         if self.to_device and (len(devices) > 1 or is_gpu(devices[0])):
-            shares = [copy_to(d, list(leaves)) for d, leaves in zip(devices, shares, strict=True)]
-        return self.layout.nest_replicas(shares, PerReplica)
+            slices = [copy_to(d, list(leaves)) for d, leaves in zip(devices, slices, strict=True)]
+        return self.layout.nest_replicas(slices, PerReplica)
 
     @abc.abstractmethod
-    def _share_specs(self) -> Sequence[Sequence[Any]]:
+    def _slice_specs(self) -> Sequence[Sequence[Any]]:
         """The specs of each local replica's leaves."""
 
     @abc.abstractmethod
@@ -130,7 +130,7 @@ class GlobalBatches(Feed):
         first = self._communicator.first_replica
         return range(first, first + len(self._communicator.devices))
 
-    def _share_specs(self) -> Sequence[Sequence[Any]]:
+    def _slice_specs(self) -> Sequence[Sequence[Any]]:
         def spec_of(spec: Any, replica: int) -> Any:
             rows = spec.shape[0] if spec.shape.rank else None
             if rows is not None:
@@ -142,9 +142,9 @@ class GlobalBatches(Feed):
 
     def read(self, iterators: Sequence[Any], serial: tf.Tensor) -> tuple[tf.Tensor, Any]:
         is_data, mark, leaves = iterators[0].get_next()
-        return self.share_out(is_data, mark, serial, leaves)
+        return self.divide(is_data, mark, serial, leaves)
 
-    def share_out(
+    def divide(
         self, is_data: tf.Tensor, mark: tf.Tensor, serial: tf.Tensor, leaves: Any
     ) -> tuple[tf.Tensor, Any]:
         if self.workers.size > 1:
@@ -156,7 +156,7 @@ class GlobalBatches(Feed):
 
     def _cut(self, leaves: Any) -> list[list[Any]]:
         count = self._communicator.num_replicas
-        return [[batches.share(v, r, count) for v in leaves] for r in self._replicas()]
+        return [[batches.slice_rows(v, r, count) for v in leaves] for r in self._replicas()]
 
     def _states(self, is_data: np.ndarray, mark: np.ndarray | int) -> np.ndarray:
         """Returns (is data, mark) for each worker, and passes their flags round."""
@@ -187,7 +187,7 @@ class GlobalBatches(Feed):
                 if theirs[:8] != digests[0][:8]:
                     raise ValueError(
                         f"worker 0 and worker {worker} hold different data, so rows would be lost "
-                        f"when each global batch is shared out. {OWN_DATA}"
+                        f"when each global batch is divided. {OWN_DATA}"
                     )
             pipeline.sources_compared = True
             if idle and pipeline.has_python_source:
@@ -210,8 +210,8 @@ class WholeBatches(GlobalBatches):
     def element_spec(self) -> Any:
         return self.layout.nest(self._specs)
 
-    def element(self, shares: Sequence[Sequence[Any]]) -> Any:
-        return self.layout.nest(shares[0])
+    def element(self, slices: Sequence[Sequence[Any]]) -> Any:
+        return self.layout.nest(slices[0])
 
     def _cut(self, leaves: Any) -> list[list[Any]]:
         return [list(leaves)]
@@ -228,20 +228,20 @@ class ReplicaBatches(Feed):
         specs = [batches.with_rows(s, None) if may_be_empty else s for s in layout.specs]
         super().__init__(communicator, layout, specs)
 
-    def _share_specs(self) -> Sequence[Sequence[Any]]:
+    def _slice_specs(self) -> Sequence[Sequence[Any]]:
         return [self._specs] * len(self._communicator.devices)
 
     def read(self, iterators: Sequence[Any], serial: tf.Tensor) -> tuple[tf.Tensor, Any]:
         count = len(self._communicator.devices)
         taken = [iterators[replica % len(iterators)].get_next() for replica in range(count)]
-        have_data, marks, shares = zip(*taken, strict=True)
+        have_data, marks, slices = zip(*taken, strict=True)
         if self._communicator.num_replicas == 1:
-            return have_data[0], shares
+            return have_data[0], slices
         if self.workers.size == 1 and not tf.executing_eagerly():
             with tf.device(self.workers.host):
-                return self._any_has_data(have_data), self._with_widths(have_data, shares)
+                return self._any_has_data(have_data), self._with_widths(have_data, slices)
         return self._on_host(
-            self._agree, [tf.stack(have_data), marks[0], serial], shares, self._share_specs()
+            self._agree, [tf.stack(have_data), marks[0], serial], slices, self._slice_specs()
         )
 
     def _any_has_data(self, have_data: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -253,14 +253,14 @@ class ReplicaBatches(Feed):
         with tf.control_dependencies(checks):
             return tf.identity(some)
 
-    def _with_widths(self, have_data: Sequence[tf.Tensor], shares: Sequence[Any]) -> list[Any]:
+    def _with_widths(self, have_data: Sequence[tf.Tensor], slices: Sequence[Any]) -> list[Any]:
         """Gives each filler the widths of the first replica's batch that is data."""
-        filled = [list(leaves) for leaves in shares]
+        filled = [list(leaves) for leaves in slices]
         for position, spec in enumerate(self._specs):
             if not isinstance(spec, tf.TensorSpec) or spec.shape[1:].is_fully_defined():
                 continue
-            widths = tf.shape(shares[-1][position])[1:]
-            for is_data, leaves in reversed(list(zip(have_data, shares, strict=True))):
+            widths = tf.shape(slices[-1][position])[1:]
+            for is_data, leaves in reversed(list(zip(have_data, slices, strict=True))):
                 widths = tf.cond(
                     is_data, lambda v=leaves[position]: tf.shape(v)[1:], lambda w=widths: w
                 )

@@ -15,7 +15,7 @@ from strategies.checkpoint import nests
 from strategies.collectives.host import Workers
 from strategies.inputs import batch_spec, python_state, replay
 from strategies.inputs.iterator import DistributedIterator
-from strategies.inputs.record_sharding import OwnShares
+from strategies.inputs.record_sharding import OwnSlices
 from strategies.inputs.sharding import ReplicaBatches, WholeBatches
 from strategies.runtime.logs import logger
 from tfdist_values import select_replica
@@ -176,7 +176,7 @@ class Position:
     def _layout(self) -> list[int] | None:
         """What the batches depend on, where each worker has data of its own."""
         feed = self._shared._feed
-        is_own = isinstance(feed, ReplicaBatches) and not isinstance(feed, OwnShares)
+        is_own = isinstance(feed, ReplicaBatches) and not isinstance(feed, OwnSlices)
         return list(feed._communicator.replicas_by_worker) if is_own else None
 
     def _fingerprint(self) -> int | None:

@@ -139,12 +139,12 @@ class Progress:
     def end_epoch(self) -> None:
         """A collective."""
         if not self._are_alike:
-            self.share_callback_states()
+            self.broadcast_callback_states()
         self._position.end_epoch()
         self._epoch, self._batch, self._logs = self._epoch + 1, 0, {}
         self._has_begun, self._held, self._totals = False, None, None
 
-    def share_callback_states(self) -> None:
+    def broadcast_callback_states(self) -> None:
         """Tells whichever worker writes of the callbacks that only others have. A collective."""
         states = {} if self._are_alike else backup_state.callback_states(self._callbacks)
         mine = nests.encode([states, bool(self.model.stop_training)]).tobytes()

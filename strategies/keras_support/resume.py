@@ -112,7 +112,7 @@ def _terminate(
     workers: Workers, progress: Progress, backups: Sequence[Any], sigterm: signals.DeferredSigterm
 ) -> None:
     """All workers call this at the same point."""
-    progress.share_callback_states()
+    progress.broadcast_callback_states()
     progress.write(backups, is_last=True)
     folders = [os.fspath(callback.backup_dir) for callback in backups]
     rows = workers.gather_bytes("the backup after SIGTERM", json.dumps(folders).encode())

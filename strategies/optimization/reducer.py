@@ -213,4 +213,4 @@ def _leave_view(view: GlobalView, grads: list[Any], sums_later: bool) -> tuple[b
     with view.internal():
         if view.lazy and not sums_later and all(tape.is_summed(view, grad) for grad in present):
             return True, view.all_whole(grads)
-        return False, [None if grad is None else tape.share(view, grad) for grad in grads]
+        return False, [None if grad is None else tape.summand(view, grad) for grad in grads]

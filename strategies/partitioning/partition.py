@@ -57,10 +57,10 @@ def replaced(replica: ReplicaContext, tensor: tf.Tensor, value: tf.Tensor) -> tf
     return _with_gradient(replica, tensor, value, lambda grad: grad)
 
 
-def total(replica: ReplicaContext, share: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
-    """Returns `known`, the sum of the replicas' `share`, with the gradient of that sum."""
+def total(replica: ReplicaContext, summand: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
+    """Returns `known`, the sum of the replicas' `summand`, with the gradient of that sum."""
     return _with_gradient(
-        replica, share, known, lambda grad: varying(replica, grad) * replica.count
+        replica, summand, known, lambda grad: varying(replica, grad) * replica.count
     )
 
 

@@ -159,11 +159,11 @@ def _combined(view: GlobalView, partition: Partition, value: tf.Tensor) -> Any:
             f"{view.piece} returned a {value.dtype.name} scalar, which cannot be a mean over the "
             'rows. If it is a count, use strategies.per_replica(..., reduction="sum").'
         )
-    share = value * partition.fraction(value.dtype) if view.reduction == "mean" else value
-    share = moves.zero_unless(partition.has_rows, share)
+    summand = value * partition.fraction(value.dtype) if view.reduction == "mean" else value
+    summand = moves.zero_unless(partition.has_rows, summand)
     if view.lazy:
-        return view.stand_in(Partial(share))
-    return view.replica.differentiable_reduce("SUM", [share], "a per-replica scalar")[0]
+        return view.stand_in(Partial(summand))
+    return view.replica.differentiable_reduce("SUM", [summand], "a per-replica scalar")[0]
 
 
 def on_whole_batch(view: GlobalView, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

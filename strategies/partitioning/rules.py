@@ -260,10 +260,10 @@ def _reduction(query: Query) -> Split | None:
     if op.type != "Mean" or not op.outputs[0].dtype.is_floating:
         return None
 
-    def share(local: tf.Tensor) -> tf.Tensor:
+    def summand(local: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(local, axes, keeps) * query.partition.fraction(local.dtype)
 
-    return query.alone(None, share)
+    return query.alone(None, summand)
 
 
 @_rule("L2Loss")
@@ -484,7 +484,7 @@ LINEAR_IN_FIRST = frozenset(
 
 
 def linear_inputs(op: tf.Operation, index: int) -> Sequence[int]:
-    """The inputs that are shares if input `index` is one, or none if it must be summed first."""
+    """The inputs that are summands if input `index` is one, or none if it must be summed first."""
     dtype = op.outputs[0].dtype
     if op.type in LINEAR_IN_ALL:
         return range(len(op.inputs))

@@ -84,9 +84,9 @@ def _objective(
         if weight is not None or term.shape.rank != 0:
             term = tf.reduce_sum(term if weight is None else term * weight)
         placement = view.placement(term)
-        is_share = isinstance(placement, Partial)
-        targets.append(view.share(term) if is_share else view.whole(term))
-        seeds.append(tf.constant(scale if is_share else scale / view.replica.count, term.dtype))
+        is_summand = isinstance(placement, Partial)
+        targets.append(view.summand(term) if is_summand else view.whole(term))
+        seeds.append(tf.constant(scale if is_summand else scale / view.replica.count, term.dtype))
     return targets, seeds
 
 
@@ -142,11 +142,11 @@ def is_summed(view: GlobalView, grad: Any) -> bool:
     )
 
 
-def share(view: GlobalView, grad: Any) -> Any:
+def summand(view: GlobalView, grad: Any) -> Any:
     """Returns this replica's part of a gradient, for an optimizer to sum."""
     if not isinstance(grad, tf.IndexedSlices):
         if view.is_tracing() and isinstance(view.placement(grad), Partial):
-            return view.share(grad)
+            return view.summand(grad)
         return tf.convert_to_tensor(grad) / view.replica.count
     values, indices = map(view.placement, (grad.values, grad.indices))
     if view.is_tracing() and isinstance(values, Pieces) and isinstance(indices, Pieces):

@@ -132,7 +132,7 @@ class _Tracer:
             return tape.split_custom_gradient(view, create(inputs))
         if placed and op_type in _MAY_SPLIT:
             op = create(inputs)
-            if self._on_sizes(op) or self._on_rows(op, create) or self._on_shares(op, create):
+            if self._on_sizes(op) or self._on_rows(op, create) or self._on_summands(op, create):
                 return op
         view.sum_together(inputs)
         wholes = [view.whole(tensor, op_type) for tensor in inputs]
@@ -146,7 +146,7 @@ class _Tracer:
             op = create(inputs)
             view.place(op.outputs[0], view.summed.read(part, op.outputs[0]))
         else:
-            op = create([inputs[0], view.share(inputs[1], op_type)])
+            op = create([inputs[0], view.summand(inputs[1], op_type)])
             view.summed.wrote(part)
         return op
 
@@ -221,7 +221,7 @@ class _Tracer:
                 view.place(output, Rows(result, split.output, partition))
 
     def _extreme(self, op: tf.Operation, rows: Rows, create: _Create) -> bool:
-        """Only where no gradient is needed, which one device shares among all equal entries."""
+        """Only where no gradient is needed, which one device divides among all equal entries."""
         view, axes = self._view, sizes.constant(op.inputs[1])
         if axes is None or op.inputs[0].shape.rank is None:
             return False
@@ -236,7 +236,7 @@ class _Tracer:
         view.place(op.outputs[0], Alias(view.mark(result, Origin.TOTAL)))
         return True
 
-    def _on_shares(self, op: tf.Operation, create: _Create) -> bool:
+    def _on_summands(self, op: tf.Operation, create: _Create) -> bool:
         """Puts off the sum over the replicas, where the operation is linear in what it sums."""
         view, placements = self._view, list(map(self._view.placement, op.inputs))
         if any(isinstance(placement, Rows) for placement in placements):
@@ -246,11 +246,11 @@ class _Tracer:
                 continue
             view.sum_together([t for i, t in enumerate(op.inputs) if i not in linear])
             wholes = {i: view.whole(t, op.type) for i, t in enumerate(op.inputs) if i not in linear}
-            # With uneven widths, a factor that comes from a shape fits only this replica's share.
+            # With uneven widths, a factor that comes from a shape fits only this replica's summand.
             if placement.whole is not None and not view.own_batches:
                 continue
             tensors = [
-                view.shared(wholes[i]) if i in wholes else view.share(tensor)
+                view.shared(wholes[i]) if i in wholes else view.summand(tensor)
                 for i, tensor in enumerate(op.inputs)
             ]
             view.place(op.outputs[0], Partial(_record(create(tensors)).outputs[0]))

@@ -248,7 +248,7 @@ class GlobalView:
         with self.internal():
             return partition.own(whole, axis)
 
-    def share(self, tensor: tf.Tensor, cause: str | None = None) -> tf.Tensor:
+    def summand(self, tensor: tf.Tensor, cause: str | None = None) -> tf.Tensor:
         """Returns a tensor whose sum over the replicas is `tensor`."""
         placement = self.placement(tensor)
         if isinstance(placement, Partial):
@@ -270,7 +270,7 @@ class GlobalView:
 
     def _total(self, placement: Partial) -> tf.Tensor:
         if placement.whole is None:
-            # A share that nothing has used yet is likely to be needed next.
+            # A summand that nothing has used yet is likely to be needed next.
             wanted, self._unused = list({**self._unused, placement: None}), {}
             parts = [each.local for each in wanted]
             totals = self.run_deferred(parts) or self.replica.reduce(

@@ -23,7 +23,7 @@ def whole_batch(function: _Wrapped) -> _Wrapped:
     Keras's `fit`, `evaluate` and `predict` give the one-device result without this. There it
     also keeps the layers inside from being divided, so that batch normalisation and dropout act
     as on one device. In a custom loop's `strategy.run`, it gathers the tensors that the function
-    is given, and returns this replica's rows of each result, or its share of a scalar.
+    is given, and returns this replica's rows of each result, or its summand of a scalar.
 
     >>> import strategies
     >>> @strategies.whole_batch

@@ -109,13 +109,13 @@ class Recorder:
         return original(*args, **kwargs)
 
     def _read(self, original: Wrapper, iterator: DistributedIterator) -> Any:
-        has_value, shares = original(iterator)
+        has_value, slices = original(iterator)
         if self._worker and isinstance(iterator._feed, WholeBatches):
-            return has_value, shares  # It is the chief's batch too.
+            return has_value, slices  # It is the chief's batch too.
 
         def tensors() -> list[tf.Tensor]:
             dense = [
-                [v for v in own if isinstance(v, tf.Tensor) and v.shape.rank] for own in shares
+                [v for v in own if isinstance(v, tf.Tensor) and v.shape.rank] for own in slices
             ]
             numbers = [v for own in dense for v in own if v.dtype.is_floating or v.dtype.is_integer]
             sums = [tf.reduce_sum(tf.abs(tf.cast(v, tf.float64))) for v in numbers]
@@ -127,7 +127,7 @@ class Recorder:
                 self._records.rows, self._records.checksum = int(rows), float(checksum)
 
         _when_run(note, tensors)
-        return has_value, shares
+        return has_value, slices
 
     def _differentiate(
         self, original: Wrapper, tape: tf.GradientTape, target: Any, sources: Any, *a: Any, **k: Any
