@@ -235,12 +235,12 @@ def main():
     system = make_system(args)
     results = {}
     for job in args.jobs:
-        if type(system) is not NoExchange:
+        if type(system) is not NoExchange and not job.startswith("memory"):
             results[job.rpartition(":")[0]] = measure(system, job)
             continue
         from mpi4py import MPI
 
-        # The two share the machine as workers do, and no exchange can beat the slower one.
+        # Lone processes share the machine as workers do, so the worst of them counts.
         MPI.COMM_WORLD.Barrier()
         results[job.rpartition(":")[0]] = max(MPI.COMM_WORLD.allgather(measure(system, job)))
     if RANK == 0:

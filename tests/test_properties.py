@@ -55,7 +55,10 @@ class PropertyTest(parameterized.TestCase):
         for _ in range(30):
             rows, replicas = int(rng.integers(0, 20)), int(rng.integers(1, 6))
             by_worker = [
-                [batch_spec.slice_rows(tf.range(rows), r, replicas, worker) for r in range(replicas)]
+                [
+                    batch_spec.slice_rows(tf.range(rows), r, replicas, worker)
+                    for r in range(replicas)
+                ]
                 for worker in range(replicas)
             ]
             for slices in by_worker:

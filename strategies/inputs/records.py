@@ -187,11 +187,13 @@ class Records:
         def cut(_: tf.Tensor, records: Any) -> tf.data.Dataset:
             mark = _fingerprint(records)
 
-            def slice_of(replica: tf.Tensor) -> Any:
-                own = tf.nest.map_structure(lambda v: batches.slice_rows(v, replica, count), records)
+            def cut(replica: tf.Tensor) -> Any:
+                own = tf.nest.map_structure(
+                    lambda v: batches.slice_rows(v, replica, count), records
+                )
                 return mark ^ first, own
 
-            return tf.data.Dataset.range(first, first + len(self._communicator.devices)).map(slice_of)
+            return tf.data.Dataset.range(first, first + len(self._communicator.devices)).map(cut)
 
         def parse(mark: tf.Tensor, records: Any) -> tf.data.Dataset:
             has_rows = batches.count_rows(tf.nest.flatten(records)[0]) > 0

@@ -8,11 +8,13 @@ batch may hold variables that it has not created yet, which then wait for it.
 import collections
 import dataclasses
 import json
+import math
 
 import numpy as np
 import tensorflow as tf
 
 from strategies.collectives import encoding
+from strategies.collectives.bucketing import buckets
 from strategies.collectives.host import Workers
 from strategies.health.messages import VARIABLE_CREATION
 from strategies.runtime import graphs
@@ -42,17 +44,19 @@ class InitialValues:
 
     def __init__(self, workers: Workers, process_group: ProcessGroup) -> None:
         self._workers, self._process_group = workers, process_group
-        self._pending: collections.deque[tuple[_Entry, MirroredVariable, tf.Tensor]] = (
+        self._pending: collections.deque[tuple[_Entry, MirroredVariable, np.ndarray]] = (
             collections.deque()
         )
-        self._received: collections.deque[tuple[_Entry, np.ndarray]] = collections.deque()
+        self._received: collections.deque[tuple[_Entry, np.ndarray | None]] = collections.deque()
         self._busy = False
         process_group.deferred = self
         graphs.before_execution.add(self)
 
     def add(self, variable: MirroredVariable, value: tf.Tensor) -> None:
         entry = _Entry(variable.name.removesuffix(":0"), value.dtype.name, value.shape.as_list())
-        self._pending.append((entry, variable, value))
+        array = np.asarray(value._numpy(), _numpy_dtype(entry))
+        entry.zeros = not array.dtype.hasobject and not array.ravel().view(np.uint8).any()
+        self._pending.append((entry, variable, array))
         if self._workers.index != 0:
             variable._before_eager_use = self.flush
             self._apply_received()
@@ -66,7 +70,6 @@ class InitialValues:
             with tf.init_scope():
                 while self._pending:
                     self._exchange()
-                    self._apply_received()
         finally:
             self._busy = False
             buffers.release()
@@ -80,9 +83,7 @@ class InitialValues:
     def _exchange(self) -> None:
         is_chief = self._workers.index == 0
         entries = [entry for entry, _, _ in self._pending]
-        arrays = [np.asarray(v._numpy(), _numpy_dtype(e)) for e, _, v in self._pending if is_chief]
-        for entry, array in zip(entries, arrays, strict=False):
-            entry.zeros = not array.dtype.hasobject and not array.ravel().view(np.uint8).any()
+        arrays = [value for _, _, value in self._pending if is_chief]
         listing = json.dumps([dataclasses.astuple(entry) for entry in entries]).encode()
         with self._workers.exchange(VARIABLE_CREATION, f", from {entries[0]} on") as transport:
             rows = encoding.gather_bytes(transport, np.frombuffer(listing, np.uint8))
@@ -91,19 +92,17 @@ class InitialValues:
                 for chiefs, other in zip(listings[0], theirs, strict=False):
                     if chiefs.differs_from(other):
                         raise self._unlike(worker, chiefs, other)
-            values: dict[int, np.ndarray] = {}
             for batch in _batches(listings[0]):
-                data = encoding.encode([arrays[i] for i in batch]) if is_chief else None
+                sent = [i for i in batch if not listings[0][i].zeros]
+                data = encoding.encode([arrays[i] for i in sent]) if is_chief else None
                 data = encoding.broadcast_bytes(transport, data, 0)
-                dtypes = [_numpy_dtype(listings[0][i]) for i in batch]
                 if not is_chief:
-                    values.update(zip(batch, encoding.decode(data, dtypes), strict=True))
+                    dtypes = [_numpy_dtype(listings[0][i]) for i in sent]
+                    values = dict(zip(sent, encoding.decode(data, dtypes), strict=True))
+                    self._received.extend((listings[0][i], values.get(i)) for i in batch)
+                    self._apply_received()
         if is_chief:
             self._pending.clear()
-            return
-        for position, entry in enumerate(listings[0]):
-            value = np.zeros(entry.shape, _numpy_dtype(entry)) if entry.zeros else values[position]
-            self._received.append((entry, value))
 
     def _apply_received(self) -> None:
         while self._pending and self._received:
@@ -111,7 +110,10 @@ class InitialValues:
             variable._before_eager_use = None
             if mine.differs_from(chiefs):
                 raise self._unlike(self._workers.index, chiefs, mine)
+            if mine.zeros and chiefs.zeros:
+                continue
             with tf.init_scope():
+                array = np.zeros(mine.shape, _numpy_dtype(mine)) if array is None else array
                 value = tf.constant(array, variable.dtype)
                 for component in variable._values:
                     with tf.device(component.device):
@@ -140,15 +142,6 @@ def _numpy_dtype(entry: _Entry) -> np.dtype:
 
 
 def _batches(entries: list[_Entry]) -> list[list[int]]:
-    """Returns the positions of the values to send, in groups that bound the extra memory."""
-    batches: list[list[int]] = []
-    filled = _BATCH_BYTES
-    for position, entry in enumerate(entries):
-        if entry.zeros:
-            continue
-        if filled >= _BATCH_BYTES:
-            batches.append([])
-            filled = 0
-        batches[-1].append(position)
-        filled += int(np.prod(entry.shape)) * _numpy_dtype(entry).itemsize
-    return batches
+    """Returns the entries' positions, in groups that bound the extra memory. Zeros are not sent."""
+    sizes = [0 if e.zeros else math.prod(e.shape) * _numpy_dtype(e).itemsize for e in entries]
+    return buckets(dict(enumerate(sizes)), _BATCH_BYTES)
