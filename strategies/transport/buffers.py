@@ -14,6 +14,7 @@ from tfdist_values import _tf
 ALIGNMENT = 64  # TensorFlow copies an array that starts anywhere else.
 
 _POOLED_FROM_BYTES = 1 << 16
+_MAX_LENT_BYTES = 32 << 20
 _MAX_IDLE_TAKES = 256
 
 
@@ -45,6 +46,8 @@ def take(count: int, dtype: npt.DTypeLike) -> np.ndarray:
         now = next(_takes)
         block = next((block for block in _blocks.get(size, ()) if not block.lease()), None)
         if block is None:
+            if _lent_bytes() >= max(_MAX_LENT_BYTES, 4 * size):
+                return _from_tensorflow(size).view(dtype)
             _trim(now, free_limit=max(4 * max([size, *_blocks]), 1 << 28))
             block = _Block(size)
             _blocks.setdefault(size, []).append(block)
@@ -74,6 +77,16 @@ def release() -> None:
     """Gives back the free blocks, after work whose sizes will not come again."""
     with _lock:
         _trim(next(_takes), free_limit=0)
+
+
+def _lent_bytes() -> int:
+    return sum(size for size, blocks in _blocks.items() for block in blocks if block.lease())
+
+
+def _from_tensorflow(size: int) -> np.ndarray:
+    """Lets the sums of a large model reuse the memory of the gradients that have left."""
+    with _tf.context.eager_mode(), tf.device("CPU:0"):
+        return tf.raw_ops.Empty(shape=[size], dtype=tf.uint8)._numpy()
 
 
 def _aligned(size: int) -> np.ndarray:

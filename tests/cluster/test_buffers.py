@@ -21,3 +21,11 @@ class PoolTest(parameterized.TestCase):
         self.assertNotEqual(other.ctypes.data, address)
         del holder
         self.assertEqual(buffers.take(77_777, "float32").ctypes.data, address)
+
+    def test_many_arrays_at_once_stay_apart_and_do_not_grow_the_pool(self):
+        buffers.release()
+        arrays = [buffers.take(1 << 20, "float32") for _ in range(20)]
+        for number, array in enumerate(arrays):
+            array[:] = number
+        self.assertEqual([buffers.as_tensor(a).numpy().mean() for a in arrays], list(range(20)))
+        self.assertLessEqual(len(buffers._blocks[4 << 20]), 8)
