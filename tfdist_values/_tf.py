@@ -12,7 +12,7 @@ try:
     from tensorflow.python.autograph.operators import control_flow as autograph_control_flow
     from tensorflow.python.checkpoint import functional_saver, tensor_callable
     from tensorflow.python.data.experimental.ops import distribute as data_distribute
-    from tensorflow.python.data.ops import optional_ops
+    from tensorflow.python.data.ops import multi_device_iterator_ops, optional_ops
     from tensorflow.python.data.util import structure
     from tensorflow.python.distribute import device_util, distribute_lib, tpu_strategy
     from tensorflow.python.eager import context, lift_to_graph, record, tape

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from strategies.collectives.communicator import Communicator
 from strategies.inputs import batch_spec as batches
-from strategies.inputs import shard_policy
+from strategies.inputs import card_prefetch, shard_policy
 from strategies.inputs.batch_spec import Layout
 from strategies.inputs.dataset_spec import Components, DistributedDatasetSpec
 from strategies.inputs.inspection import Pipeline
@@ -25,6 +25,8 @@ _Transform = Callable[[tf.data.Dataset], tf.data.Dataset]
 
 class DistributedDataset(tf.distribute.DistributedDataset):
     """Yields each step's input for this worker's replicas."""
+
+    _prefetches_to_cards = False
 
     def __init__(
         self,
@@ -56,7 +58,10 @@ class DistributedDataset(tf.distribute.DistributedDataset):
     def _open(self, route: str) -> tuple[Feed, list[Any]]:
         with tf.init_scope():
             feed, datasets = self._routes[route]()
-        return self._feed if feed is self._shards.feed else feed, list(map(iter, datasets))
+        feed = self._feed if feed is self._shards.feed else feed
+        if self._prefetches_to_cards:
+            return feed, feed.card_iterators(datasets)
+        return feed, list(map(iter, datasets))
 
     def __tf_tracing_type__(self, context: Any) -> tf.types.experimental.TraceType:
         """Like datasets share a trace, unless the workers must first agree on how to read one."""
@@ -75,6 +80,13 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         uncut = copy.copy(self)
         uncut._feed = self._feed.uncut()
         return uncut
+
+    def _with_card_prefetch(self) -> "DistributedDataset":
+        """Returns the same steps, for iterators that are only read eagerly, and never saved."""
+        result, feed = copy.copy(self), self._feed
+        can_prefetch = card_prefetch.can_prefetch(feed._communicator, feed._specs)
+        result._prefetches_to_cards = feed.to_device and can_prefetch
+        return result
 
     def map(self, map_func: Callable[..., Any], *args: Any, **kwargs: Any) -> "DistributedDataset":
         """Returns what distributing the dataset after `tf.data.Dataset.map` would have."""

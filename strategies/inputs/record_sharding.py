@@ -99,3 +99,5 @@ class JoinedBatches(GlobalBatches):
 
 class WholeJoinedBatches(JoinedBatches, WholeBatches):
     """Yields each joined batch uncut and on the host."""
+
+    card_iterators = JoinedBatches.card_iterators  # A batch exists only after the exchange.

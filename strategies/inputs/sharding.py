@@ -16,9 +16,9 @@ from strategies.cluster.devices import is_gpu
 from strategies.collectives import encoding
 from strategies.collectives.communicator import Communicator
 from strategies.inputs import batch_spec as batches
+from strategies.inputs import card_prefetch
 from strategies.inputs.batch_spec import Layout
 from strategies.inputs.inspection import Pipeline
-from strategies.replicas.cross_replica import copy_to
 from strategies.runtime.logs import logger
 from tfdist_values import PerReplica, PerReplicaSpec
 
@@ -81,8 +81,13 @@ class Feed(abc.ABC):
     def element(self, slices: Sequence[Sequence[Any]]) -> Any:
         devices = self._communicator.devices
         if self.to_device and (len(devices) > 1 or is_gpu(devices[0])):
-            slices = [copy_to(d, list(leaves)) for d, leaves in zip(devices, slices, strict=True)]
+            pairs = zip(devices, slices, strict=True)
+            slices = [[card_prefetch.on_card(v, device) for v in own] for device, own in pairs]
         return self.layout.nest_replicas(slices, PerReplica)
+
+    def card_iterators(self, datasets: Sequence[tf.data.Dataset]) -> list[Any]:
+        """Returns iterators for `read` that prefetch to the cards, if this feed can use such."""
+        return list(map(iter, datasets))
 
     @abc.abstractmethod
     def _slice_specs(self) -> Sequence[Sequence[Any]]:
@@ -213,6 +218,9 @@ class WholeBatches(GlobalBatches):
     def element(self, slices: Sequence[Sequence[Any]]) -> Any:
         return self.layout.nest(slices[0])
 
+    def card_iterators(self, datasets: Sequence[tf.data.Dataset]) -> list[Any]:
+        return [card_prefetch.of_global_batches(datasets[0], self._communicator)]
+
     def _cut(self, leaves: Any) -> list[list[Any]]:
         return [list(leaves)]
 
@@ -230,6 +238,13 @@ class ReplicaBatches(Feed):
 
     def _slice_specs(self) -> Sequence[Sequence[Any]]:
         return [self._specs] * len(self._communicator.devices)
+
+    def card_iterators(self, datasets: Sequence[tf.data.Dataset]) -> list[Any]:
+        cards, step = self._communicator.devices, len(datasets)
+        return [
+            card_prefetch.of_replica_batches(dataset, self.workers.host, cards[index::step])
+            for index, dataset in enumerate(datasets)
+        ]
 
     def read(self, iterators: Sequence[Any], serial: tf.Tensor) -> tuple[tf.Tensor, Any]:
         count = len(self._communicator.devices)

@@ -34,6 +34,8 @@ def create(original: Wrapper, self: Any, *args: Any, **kwargs: Any) -> None:
         shared._steps = self._num_batches
     if shared._feed._communicator.num_replicas > 1:
         self._distributed_dataset = shared._uncut() or shared
+        if self.steps_per_execution == 1:  # With more, a graph reads the batches.
+            self._distributed_dataset = self._distributed_dataset._with_card_prefetch()
     if shared._feed.workers.size > 1:
         # Weakly, as a cycle would keep its pipeline running until the next collection.
         epochs, flags = weakref.ref(self), shared._feed.workers.flags

@@ -16,6 +16,7 @@ from strategies.inputs.iterator import DistributedIterator
 from strategies.inputs.sharding import WholeBatches
 from strategies.keras_support import adoption, alone, metrics
 from strategies.keras_support.scope import communicator_of, is_keras
+from strategies.partitioning import batches as step_input
 from strategies.partitioning.step import Step
 from strategies.partitioning.view import Plan
 from strategies.runtime.patching import Wrapper
@@ -71,6 +72,7 @@ def make_function(original: Wrapper, self: keras.Model, step_function: Any) -> A
     source = Pipeline(tf.data.Dataset.range(0))  # Nothing is known of where lone batches are from.
 
     def on_whole(batch: Any) -> Any:
+        batch = step_input.sliced(communicator, batch)
         return step.call(lambda: functions(step.plan)(iter([batch])))
 
     def on_alone(batch: Any) -> Any:
@@ -115,6 +117,7 @@ class _PredictFunction:
 
     def __init__(self, model: keras.Model) -> None:
         self._eagerly = model.run_eagerly
+        self._communicator = model.distribute_strategy.extended._communicator
         self._together, self._alone = (
             self._prepared(model, plan) for plan in (Plan.SPLIT, Plan.ALONE)
         )
@@ -146,6 +149,7 @@ class _PredictFunction:
         step, function = self._alone if alone.is_alone() else self._together
         if self.own_batches and not alone.is_alone():
             return step.on_own_batches(batch, self._eagerly)
+        batch = batch if alone.is_alone() else step_input.sliced(self._communicator, batch)
         return step.call(lambda: function(batch))
 
 

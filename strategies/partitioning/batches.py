@@ -8,19 +8,54 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from strategies.cluster.devices import is_gpu
 from strategies.collectives.communicator import Communicator
+from strategies.inputs import card_prefetch
 from strategies.partitioning import partition as moves
 from strategies.partitioning.partition import Partition
 from strategies.partitioning.placements import Rows
 from strategies.partitioning.regions import index_of, tensors_with_rows
 from strategies.partitioning.view import GlobalView, Origin
-from tfdist_values import select_replica
+from tfdist_values import PerReplica, PerReplicaSpec, select_replica
 
 _Shape = tuple[int | None, ...]
 
 
+class Sliced(NamedTuple):
+    """A whole batch on the host, and each leaf's slices on the cards."""
+
+    batch: Any
+    slices: Sequence[Any]
+
+
+class _Slices(PerReplica):
+    """Hides its sizes, which differ between workers, so that they all trace at the same steps."""
+
+    @property
+    def _type_spec(self) -> PerReplicaSpec:
+        return PerReplicaSpec(*(tf.TensorSpec([None] * v.ndim, v.dtype) for v in self.values))
+
+
+def sliced(communicator: Communicator, batch: Any) -> Any:
+    """Returns an eager batch as `Sliced` if all replicas are cards with rows, and else as it is."""
+    leaves = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
+    if not is_gpu(communicator.devices[0]) or not all(map(_is_eager, leaves)):
+        return batch
+    if not card_prefetch.can_prefetch(communicator, list(map(tf.TensorSpec.from_tensor, leaves))):
+        return batch
+    sizes = {leaf.shape[0] for leaf in leaves}
+    if len(sizes) != 1 or min(sizes) < communicator.num_replicas:
+        return batch
+    return Sliced(batch, [_Slices(card_prefetch.slices_on_cards(v, communicator)) for v in leaves])
+
+
+def _is_eager(leaf: Any) -> bool:
+    return isinstance(leaf, tf.Tensor) and not tf.is_symbolic_tensor(leaf)
+
+
 def from_whole(view: GlobalView, batch: Any) -> Any:
-    """For a batch that every replica has all of."""
+    """For a batch that every replica has all of, which may be `Sliced`."""
+    batch, slices = batch if isinstance(batch, Sliced) else (batch, ())
     leaves = [leaf for leaf in tensors_with_rows(batch) if leaf.shape.rank]
     if not leaves:
         return batch
@@ -35,10 +70,14 @@ def from_whole(view: GlobalView, batch: Any) -> Any:
         partition = Partition.even(view.replica, int(rows) if view.graph is None else rows)
         view.partitions.append(partition)
         seen = {}
-        for leaf in leaves if view.lazy else ():
+        for position, leaf in enumerate(leaves if view.lazy else ()):
             is_divided = any(leaf is other for other in divided)
             if is_divided and isinstance(leaf, tf.Tensor):
-                seen[id(leaf)] = view.stand_in(Rows(partition.own(leaf), 0, partition, leaf))
+                own = partition.own(leaf)
+                if slices:
+                    slices[position].set_shape(own.shape)
+                    own = slices[position]
+                seen[id(leaf)] = view.stand_in(Rows(own, 0, partition, leaf))
             else:
                 _mark_whole(view, leaf, partition if is_divided else None)
     return tf.nest.map_structure(lambda leaf: seen.get(id(leaf), leaf), batch)

@@ -32,6 +32,13 @@ class HostWaitsTest(parameterized.TestCase):
         self.assertGreaterEqual(counts.collectives, least_collectives)
         self.assertEqual((counts.crossings, counts.callbacks_after_a_card), (2, 0))
 
+    def test_a_step_finds_its_rows_on_the_cards(self):
+        strategy = strategies.MirroredStrategy(host_waits.CARDS)
+        nodes = [n for g in host_waits.graphs_of_a_step(strategy, host_waits.dense) for n in g.node]
+        rows = [n for n in nodes if n.op == "_Arg" and n.attr["T"].type == tf.float32]
+        on_cards = [node.device[-5:] for node in rows if not host_waits.is_host(node.device)]
+        self.assertCountEqual(on_cards, 2 * host_waits.CARDS)
+
     @parameterized.parameters(True, False)
     def test_a_lone_workers_batches_pass_through_no_python(self, from_function):
         strategy = strategies.MirroredStrategy(host_waits.CARDS)

@@ -72,5 +72,23 @@ def compressed():
     assert weight.numpy()[1] != -2 * exact[1]
 
 
+def fits():
+    """The unseeded shuffle makes worker 1 drop what it has prefetched, for the chief's batch."""
+    strategy = join(2)
+    x = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")
+    rows = tf.data.Dataset.from_tensor_slices((x, x[:, :1]))
+    feeds = [rows.batch(10), rows.take(31).batch(16), rows.shuffle(32).batch(32)]
+    results = []
+    for each in (strategy, tf.distribute.get_strategy()):
+        with each.scope():
+            layer = keras.layers.Dense(1, kernel_initializer="ones")
+            model = keras.Sequential([keras.Input((3,)), layer])
+            model.compile("sgd", "mse")
+        for feed in feeds:
+            model.fit(feed, epochs=2, verbose=0, shuffle=False)
+        results.append(model.predict(x, batch_size=10, verbose=0))
+    np.testing.assert_allclose(*results, atol=1e-5)
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](**json.loads(sys.argv[2]))

@@ -26,6 +26,10 @@ class CardsTest(FaultTestCase):
         job = self.start(transport, "card.lost_in_a_device_collective", fault="SIGSTOP", seconds=3)
         self.assert_fails(job, [0], "between the devices, waiting for worker 1 .no ans", within=13)
 
+    def test_prefetched_rows_give_the_one_device_result(self):
+        job = self.start("collective", "card.fits")
+        self.assertEqual([job.exit_code(0), job.exit_code(1)], [0, 0], job.logs())
+
     def test_compression(self):
         job = self.start("collective", "card.compressed")
         self.assertEqual([job.exit_code(0), job.exit_code(1)], [0, 0], job.logs())

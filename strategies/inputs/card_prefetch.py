@@ -1,0 +1,99 @@
+"""Copies each replica's rows of the next batch to its card, while the step before it runs.
+
+The feeds go on reading and comparing batches on the host. A leaf that they pass on unchanged still
+names its copies, and one that they replace, as with the chief's, is copied when the step starts.
+"""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from strategies.cluster.devices import copy_to, is_gpu
+from strategies.collectives.communicator import Communicator
+from strategies.inputs import batch_spec
+from tfdist_values import _tf
+
+_COPIES = "_tfdist_on_cards"
+
+
+def can_prefetch(communicator: Communicator, specs: Sequence[Any]) -> bool:
+    """Whether all workers' replicas are cards, and the leaves dense rows that a card can hold."""
+    are_alike = communicator.workers.size == 1 or communicator.has_device_collectives
+    return (
+        are_alike
+        and all(map(is_gpu, communicator.devices))
+        and all(
+            isinstance(spec, tf.TensorSpec)
+            and spec.shape.rank
+            and (spec.dtype.is_numeric or spec.dtype.is_bool)
+            for spec in specs
+        )
+    )
+
+
+class CardIterator:
+    """Yields a prepared pipeline's elements on the host. It is eager, and has no checkpoint.
+
+    Args:
+        dataset: Endless elements of (is data, mark, leaves).
+        host: Where it runs.
+        rounds: For each element in turn, the cards that get a part of it.
+    """
+
+    def __init__(
+        self, dataset: tf.data.Dataset, host: str, rounds: Sequence[Sequence[str]]
+    ) -> None:
+        devices = [device for cards in rounds for device in (host, *cards)]
+        self._iterator = _tf.multi_device_iterator_ops.OwnedMultiDeviceIterator(
+            dataset, devices, source_device=host
+        )
+        self._width = 1 + len(rounds[0])
+        self._taken: collections.deque[Any] = collections.deque()
+
+    def get_next(self) -> Any:
+        if not self._taken:
+            self._taken.extend(self._iterator.get_next())
+        element, *parts = (self._taken.popleft() for _ in range(self._width))
+        for position, leaf in enumerate(element[2]):
+            setattr(leaf, _COPIES, [part[2][position] for part in parts])
+        return element
+
+
+def of_global_batches(dataset: tf.data.Dataset, communicator: Communicator) -> CardIterator:
+    """Each card gets its replica's slice of every element."""
+    first, count = communicator.first_replica, communicator.num_replicas
+
+    def with_slices(is_data: tf.Tensor, mark: tf.Tensor, leaves: Any) -> tf.data.Dataset:
+        def cut(replica: tf.Tensor) -> Any:
+            return is_data, mark, tuple(batch_spec.slice_rows(v, replica, count) for v in leaves)
+
+        slices = tf.data.Dataset.range(first, first + len(communicator.devices)).map(cut)
+        return tf.data.Dataset.from_tensors((is_data, mark, tuple(leaves))).concatenate(slices)
+
+    host = communicator.workers.host
+    return CardIterator(dataset.flat_map(with_slices), host, [communicator.devices])
+
+
+def of_replica_batches(dataset: tf.data.Dataset, host: str, cards: Sequence[str]) -> CardIterator:
+    """The cards get one element each, in turn."""
+    twice = dataset.flat_map(lambda *element: tf.data.Dataset.from_tensors(element).repeat(2))
+    return CardIterator(twice, host, [[card] for card in cards])
+
+
+def on_card(leaf: Any, card: str) -> Any:
+    """Returns a leaf of one replica's batch on its card."""
+    copies = getattr(leaf, _COPIES, None)
+    return copy_to(card, leaf) if copies is None else copies[0]
+
+
+def slices_on_cards(leaf: tf.Tensor, communicator: Communicator) -> list[tf.Tensor]:
+    """Returns each local replica's slice of a leaf of the global batch, on its card."""
+    if (copies := getattr(leaf, _COPIES, None)) is not None:
+        return copies
+    with tf.device(communicator.workers.host):
+        return [
+            copy_to(card, batch_spec.slice_rows(leaf, replica, communicator.num_replicas))
+            for replica, card in enumerate(communicator.devices, communicator.first_replica)
+        ]

@@ -1,0 +1,58 @@
+"""Keras's steps find their rows on the cards, for which virtual CPUs stand in."""
+
+import os
+from unittest import mock
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import parameterized
+
+import strategies
+from strategies.inputs import card_prefetch
+
+CARDS = ["CPU:1", "CPU:2"]
+X = np.random.default_rng(0).normal(size=(15, 3)).astype("float32")
+
+
+def rows(count=15):
+    return tf.data.Dataset.from_tensor_slices((X[:count], X[:count, :1]))
+
+
+def fitted(strategy, data):
+    with strategy.scope():
+        layer = keras.layers.Dense(1, kernel_initializer="ones")
+        model = keras.Sequential([keras.Input((3,)), layer])
+        model.compile("sgd", "mse")
+    model.fit(data, epochs=2, verbose=0, shuffle=False)
+    return model.predict(X, batch_size=4, verbose=0)
+
+
+class CardPrefetchTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(mock.patch.dict(os.environ, TFDIST_CPUS_AS_GPUS="1"))
+        self.strategy = strategies.MirroredStrategy(CARDS)
+
+    def test_slices_are_on_the_cards_before_the_step_asks(self):
+        dataset = self.strategy.experimental_distribute_dataset(tf.data.Dataset.range(8).batch(5))
+        batches = list(dataset._uncut()._with_card_prefetch())
+        copies = [getattr(batch, card_prefetch._COPIES) for batch in batches]
+        values = [[copy.numpy().tolist() for copy in step] for step in copies]
+        self.assertEqual(values, [[[0, 1, 2], [3, 4]], [[5, 6], [7]]])
+        self.assertEqual([copy.device[-5:] for copy in copies[0]], CARDS)
+
+    @parameterized.parameters(5, 7)
+    def test_global_batches_give_the_one_device_result(self, size):
+        expected = fitted(tf.distribute.get_strategy(), rows().batch(size))
+        np.testing.assert_allclose(fitted(self.strategy, rows().batch(size)), expected, atol=1e-5)
+
+    @parameterized.parameters("PER_WORKER", "PER_REPLICA")
+    def test_own_batches_give_the_one_device_result(self, mode):
+        def own(context):
+            return rows(14).batch(3).shard(context.num_input_pipelines, context.input_pipeline_id)
+
+        options = tf.distribute.InputOptions(True, tf.distribute.InputReplicationMode[mode])
+        dataset = self.strategy.distribute_datasets_from_function(own, options)
+        expected = fitted(tf.distribute.get_strategy(), rows(14).batch(6))
+        np.testing.assert_allclose(fitted(self.strategy, dataset), expected, atol=1e-5)
