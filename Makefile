@@ -14,7 +14,9 @@ PYTEST := -m pytest -n 2 $(PYTEST_ARGS)
 demo: $(VENV)/.has-examples
 	$(BIN)/tfdist run -n 2 examples/digits.py
 
+# Hundreds of workers start, and with PYTHONDONTWRITEBYTECODE each would compile the source anew.
 test: $(VENV)/.has-dev
+	$(BIN)/python -m compileall -q strategies tfdist_values tests
 	$(BIN)/python $(PYTEST)
 
 lint: $(VENV)/.has-dev

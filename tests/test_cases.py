@@ -39,6 +39,13 @@ TRANSPORT = [
     "workload_cases.weights_files_and_logs_in_one_folder",
     "workload_cases.chief_saves_alone",
 ]
+# How a step is divided does not depend on where its replicas are, and one process tests that.
+ON_WORKERS = [
+    name
+    for name in EVERYTHING
+    if name in TRANSPORT or "own_" in name or not name.startswith(("batch", "view", "workload"))
+]
+SETUP = os.environ.get("TFDIST_TEST_SETUP")
 
 pytestmark = pytest.mark.timeout(2 * jobs.DEADLINE)
 
@@ -67,9 +74,9 @@ class OneProcessTest(parameterized.TestCase):
 
 
 class MpiTest(parameterized.TestCase):
-    @named(EVERYTHING)
+    @named(EVERYTHING if SETUP else ON_WORKERS)
     def test_workers(self, name):
-        check_workers(os.environ.get("TFDIST_TEST_SETUP", "mpi:2"), EVERYTHING, name)
+        check_workers(SETUP or "mpi:2", EVERYTHING if SETUP else ON_WORKERS, name)
 
 
 class CollectiveTest(parameterized.TestCase):
