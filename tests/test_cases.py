@@ -44,6 +44,10 @@ ON_WORKERS = [
     name
     for name in EVERYTHING
     if name in TRANSPORT or "own_" in name or not name.startswith(("batch", "view", "workload"))
+] + [
+    "workload_cases.distributed_dataset_given_to_fit",
+    "workload_cases.every_row_once_with_unseeded_shuffles",
+    "workload_cases.accumulation_with_loss_scaling_and_a_save",
 ]
 SETUP = os.environ.get("TFDIST_TEST_SETUP")
 

@@ -30,7 +30,7 @@ def ranks_of(comm: "Comm | None", caller: str) -> Workers:
     with tf.init_scope():
         group = join.join(_membership(), seconds) if comm is None else _group_of(comm, seconds)
     if group is None:
-        return Workers(None, seconds)
+        return _alone(seconds)
     return group.attachment((Workers, seconds), lambda: Workers(group, seconds))
 
 
@@ -40,6 +40,12 @@ def raise_problems(caller: str, problems: Sequence[str | None]) -> None:
     if first is not None:
         ranks = [rank for rank, problem in enumerate(problems) if problem == first]
         raise ValueError(f"{caller} on {logs.name_all('rank', ranks)}: {first}")
+
+
+@functools.cache
+def _alone(seconds: float) -> Workers:
+    """Kept, because it remembers how each exchange is packed."""
+    return Workers(None, seconds)
 
 
 @functools.cache

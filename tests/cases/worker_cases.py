@@ -168,6 +168,8 @@ def case_backups_of_unlike_steps(strategy):
         if step == 3:
             raise InterruptedError
 
+    if strategy is tf.distribute.get_strategy():
+        return fit()  # The reference is a calm run: plain Keras would train some batches twice.
     with contextlib.suppress(InterruptedError):
         fit(Lambda(on_train_batch_end=interrupt))
     if index != last:

@@ -106,12 +106,12 @@ class ExchangeTest(parameterized.TestCase):
             messages[0], rf"'by_rank' .*test_keras_steps.py:{line}\..* {LOGITS:,} bytes"
         )
 
-    def test_a_plain_step_exchanges_its_gradients_and_its_metrics(self):
+    def test_a_plain_step_sends_its_metrics_with_its_gradients(self):
         def build():
             return keras.Sequential([keras.Input((STEPS,)), layers.Dense(STEPS)])
 
         names, _ = self.exchanged(compiled(jobs.mirrored(2), build, "mse", lambda: ["mae", "mse"]))
-        self.assertEqual(names, ["gradient all_reduce SUM", "sums over the batch SUM"])
+        self.assertEqual(names, ["gradient all_reduce SUM"])
 
     def test_vouching_saves_the_gather(self):
         def looped(truth, guess):
