@@ -1,5 +1,6 @@
 """Gives the test process its virtual devices, which must be set before TensorFlow's first op."""
 
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -14,7 +15,10 @@ VIRTUAL_GPU_MEGABYTES = 1024
 WANTS_GPU = os.environ.get("TFDIST_TEST_GPU") == "1"
 
 
-def pytest_configure():
+def pytest_configure(config):
+    gc.set_threshold(100_000, 20, 20)  # Tracing makes many objects, and few of them are garbage.
+    folders = [config.rootpath / "tests/startup", config.rootpath]
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, folders))
     # absltest's temporary files read flags, which only absltest.main() would parse.
     flags.FLAGS.mark_as_parsed()
     cpu = tf.config.list_physical_devices("CPU")[0]

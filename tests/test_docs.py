@@ -3,7 +3,6 @@
 import doctest
 import importlib
 import inspect
-import os
 import re
 import subprocess
 import sys
@@ -44,7 +43,6 @@ class DocsTest(parameterized.TestCase):
         result = subprocess.run(
             [sys.executable, script],
             cwd=script.parent,
-            env={**os.environ, "PYTHONPATH": str(ROOT)},
             capture_output=True,
             text=True,
             timeout=240,

@@ -7,7 +7,6 @@ import sys
 
 from absl.testing import parameterized
 
-import jobs
 from strategies.cluster.discovery import discover
 from strategies.launcher.mpiexec import find_mpiexec
 
@@ -28,7 +27,7 @@ PROGRAM = (
 
 
 def run(command, **variables):
-    environment = {**os.environ, "PYTHONPATH": str(jobs.TESTS.parent), **variables}
+    environment = {**os.environ, **variables}
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
 

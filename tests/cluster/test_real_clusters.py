@@ -52,7 +52,7 @@ class RealClusterTest(parameterized.TestCase):
         folder = Path(self.create_tempdir().full_path)
         script, log = folder / "train.py", folder / "log"
         script.write_text(WORKER)
-        path = os.pathsep.join([str(jobs.TESTS.parent), str(jobs.TESTS)])
+        path = os.pathsep.join([os.environ["PYTHONPATH"], str(jobs.TESTS)])
         environment = {**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", **variables}
         processes = []
         with log.open("w") as output:

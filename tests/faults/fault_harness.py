@@ -27,7 +27,6 @@ _FORKSERVER = str(_HERE / "fault_forkserver.py")
 _ENVIRONMENT = {
     **{k: v for k, v in os.environ.items() if not k.startswith(("TFDIST_", "TF_CONFIG"))},
     "CUDA_VISIBLE_DEVICES": "",
-    "PYTHONPATH": str(_HERE.parents[1]),
     "PYTHONUNBUFFERED": "1",
     "TF_CPP_MIN_LOG_LEVEL": "1",  # TensorFlow's warnings and errors count as unclean output.
 }

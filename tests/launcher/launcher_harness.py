@@ -46,11 +46,9 @@ class LauncherTestCase(parameterized.TestCase):
     def setUp(self):
         super().setUp()
         self.folder = Path(self.create_tempdir().full_path)
-        root = str(Path(__file__).resolve().parents[2])
         self.environment = {
             **os.environ,
             "CUDA_VISIBLE_DEVICES": "",
-            "PYTHONPATH": os.pathsep.join([root, *filter(None, [os.environ.get("PYTHONPATH")])]),
             "TFDIST_TEST_OWNER": f"{os.getpid()} {self.id()}",
         }
         self.addCleanup(self._kill_survivors)

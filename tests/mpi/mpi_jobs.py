@@ -16,7 +16,6 @@ DEADLINE_SECONDS = 200
 def run(*command):
     """Returns the exit status and the output, and leaves no process behind."""
     environ = os.environ | {
-        "PYTHONPATH": str(ROOT),
         "TFDIST_TIMEOUT": "60",
         "TF_CPP_MIN_LOG_LEVEL": "2",
         "CUDA_VISIBLE_DEVICES": "",

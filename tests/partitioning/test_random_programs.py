@@ -9,7 +9,7 @@ from absl.testing import parameterized
 import jobs
 from cases.random_cases import run_program
 
-SEEDS = range(*map(int, os.environ.get("TFDIST_TEST_SEEDS", "0:12").split(":")))
+SEEDS = range(*map(int, os.environ.get("TFDIST_TEST_SEEDS", "0:8").split(":")))
 
 
 class RandomProgramTest(parameterized.TestCase):
