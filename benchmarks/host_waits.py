@@ -66,6 +66,7 @@ def graphs_of_a_step(strategy, build):
     x, y = np.ones((8, WIDTH), "float32"), [np.ones((8, 1), "float32")] * len(model.outputs)
     context.enable_run_metadata()
     try:
+        context.export_run_metadata()  # Drops the graphs that an earlier trace has left.
         model.fit(x, y, batch_size=4, verbose=0)
         functions = context.export_run_metadata().function_graphs
     finally:

@@ -36,9 +36,11 @@ def finishes(shared, inputs):
 def waits_for_sigterm(shared, **options):
     """Has a handler of its own, which would end the process in the middle of a step."""
     strategy = strategies.MultiWorkerMirroredStrategy(shard_optimizer=True)
+    worker = os.getpid()
 
     def handler(number, frame):
-        publish(f"handled-{ME}", os.path.exists(f"{shared}/processes/latest.weights.h5"))
+        if os.getpid() == worker:  # The pool's processes inherit this.
+            publish(f"handled-{ME}", os.path.exists(f"{shared}/processes/latest.weights.h5"))
         sys.exit(143)
 
     def wait():
