@@ -9,15 +9,16 @@ VERSIONS ?= 2.20-3.12 2.21-3 2.22-3
 BIN := $(VENV)/bin
 PYTEST := -m pytest -n 2 $(PYTEST_ARGS)
 
-.PHONY: demo test lint test-gpu test-versions
+.PHONY: demo test test-all lint test-gpu test-versions
 
 demo: $(VENV)/.has-examples
 	$(BIN)/tfdist run -n 2 examples/digits.py
 
 # Hundreds of workers start, and with PYTHONDONTWRITEBYTECODE each would compile the source anew.
-test: $(VENV)/.has-dev
+test: SELECTION := -m "not slow"
+test test-all: $(VENV)/.has-dev
 	$(BIN)/python -m compileall -q strategies tfdist_values tests
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) $(SELECTION)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

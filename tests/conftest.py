@@ -1,5 +1,6 @@
-"""Gives the test process its virtual devices, which must be set before TensorFlow's first op."""
+"""Gives the test process its virtual devices before TensorFlow's first op, and marks the tests."""
 
+import fnmatch
 import gc
 import os
 
@@ -32,7 +33,13 @@ def pytest_configure(config):
         tf.config.set_logical_device_configuration(card, [part] * VIRTUAL_GPUS)
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
+def pytest_collection_modifyitems(config, items):
+    lines = (config.rootpath / "tests/slow.txt").read_text().splitlines()
+    slow = [f"*{line}" for line in lines if line and not line.startswith("#")]
+    for item in items:
+        if any(fnmatch.fnmatchcase(item.nodeid, pattern) for pattern in slow):
+            item.add_marker(pytest.mark.slow)
     if WANTS_GPU and not tf.config.list_physical_devices("GPU"):
         for item in items:
             item.add_marker(pytest.mark.skip(reason="TFDIST_TEST_GPU=1, but there is no GPU"))

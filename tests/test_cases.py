@@ -62,11 +62,19 @@ def expected(name):
     return jobs.on_one_device(name) if name in COMPARED else {}
 
 
-def check_workers(setup, cases, name):
-    results = jobs.on_workers(setup, tuple(cases))[name]
-    assert not isinstance(results, str), results
-    for result in results:
-        jobs.assert_same(result, expected(name))
+class WorkersTestCase(parameterized.TestCase):
+    """One job runs those of a class's cases that pytest has selected."""
+
+    @pytest.fixture(autouse=True)
+    def select_cases(self, request):
+        tests = [item.name for item in request.session.items if item.cls is type(self)]
+        self.cases = tuple(name for name in EVERYTHING if any(t.endswith(name) for t in tests))
+
+    def check(self, setup, name):
+        results = jobs.on_workers(setup, self.cases)[name]
+        assert not isinstance(results, str), results
+        for result in results:
+            jobs.assert_same(result, expected(name))
 
 
 class OneProcessTest(parameterized.TestCase):
@@ -77,13 +85,13 @@ class OneProcessTest(parameterized.TestCase):
         jobs.assert_same(result, expected(name))
 
 
-class MpiTest(parameterized.TestCase):
+class MpiTest(WorkersTestCase):
     @named(EVERYTHING if SETUP else ON_WORKERS)
     def test_workers(self, name):
-        check_workers(SETUP or "mpi:2", EVERYTHING if SETUP else ON_WORKERS, name)
+        self.check(SETUP or "mpi:2", name)
 
 
-class CollectiveTest(parameterized.TestCase):
+class CollectiveTest(WorkersTestCase):
     @named(TRANSPORT)
     def test_two_devices_each(self, name):
-        check_workers("workers:2x2", TRANSPORT, name)
+        self.check("workers:2x2", name)
