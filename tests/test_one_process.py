@@ -138,7 +138,7 @@ class ReplicaTest(parameterized.TestCase):
 
         _tf.context.enable_run_metadata()
         self.addCleanup(_tf.context.disable_run_metadata)
-        _tf.context.export_run_metadata()  # Drops the graphs that a TensorBoard test has left.
+        _tf.context.export_run_metadata()  # Drops the graphs that earlier tests have left.
         if how == "fit":
             model.fit(x, y, verbose=0)
         else:

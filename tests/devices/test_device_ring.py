@@ -116,7 +116,7 @@ class RingOnCpusTest(parameterized.TestCase):
 
         context.enable_run_metadata()
         self.addCleanup(context.disable_run_metadata)
-        context.export_run_metadata()  # Drops the graphs that a TensorBoard test has left.
+        context.export_run_metadata()  # Drops the graphs that earlier tests have left.
         on_each(strategy, mode, step)
         functions = context.export_run_metadata().function_graphs
         graphs = [graph for function in functions for graph in function.partition_graphs]
