@@ -136,6 +136,15 @@ def fit(args: argparse.Namespace) -> str:
     return table(["Step, ms", *names], rows)
 
 
+def backups(args: argparse.Namespace) -> str:
+    results = systems.run("ours/mpi", ["backup:mlp:15", "backup:deep:30", "backup:tiny:60"])
+    rows = (
+        [job.partition(":")[2], ms, f"{median:+.1%}", f"{low:+.1%} to {high:+.1%}"]
+        for job, (ms, low, median, high) in results.items()
+    )
+    return table(["Over MPI", "Step, ms", "Added, median", "Quartiles"], rows)
+
+
 def memory(args: argparse.Namespace) -> str:
     names = {"Ours": "ours/mpi", "Ours, sharded": "sharded/mpi", "Alone": "alone"}
     results = in_turn(1, runs_of(names, ["memory:mlp*16:3"], workers=4))
@@ -179,6 +188,7 @@ _IN_ORDER = (
     devices,
     first_step,
     fit,
+    backups,
     memory,
     over_tcp,
 )

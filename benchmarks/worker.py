@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import json
 import resource
+import tempfile
 import threading
 import time
 
@@ -155,14 +156,20 @@ def all_reduce(system, size, eager=False):
     return lambda: function(value)
 
 
-def loop_and_fit_ms(system, name, epochs, steps=10):
-    """Times both on one model, alternately: speed drifts, and differs between like models."""
+def compiled_model(system, name):
+    """Returns a model, one replica's input, and a dataset of global batches."""
     with system.scope():
         model, optimizer, x = make_model(name)
         model.compile(optimizer, "mse", metrics=["mae"], jit_compile=False)
-    step, loop, ends = step_of(system, model, optimizer, x), [], []
-    x = np.random.default_rng(0).normal(size=(ROWS * system.replicas, x.shape[1])).astype("float32")
-    dataset = tf.data.Dataset.from_tensors((x, np.full_like(x, 0.5))).repeat()
+    rows = np.random.default_rng(0).normal(size=(ROWS * system.replicas, x.shape[1]))
+    rows = rows.astype("float32")
+    return model, x, tf.data.Dataset.from_tensors((rows, np.full_like(rows, 0.5))).repeat()
+
+
+def loop_and_fit_ms(system, name, epochs, steps=10):
+    """Times both on one model, alternately: speed drifts, and differs between like models."""
+    model, x, dataset = compiled_model(system, name)
+    step, loop, ends = step_of(system, model, model.optimizer, x), [], []
     clock = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter()),
         on_epoch_end=lambda *_: loop.append([timed(step) for _ in range(steps)]),
@@ -172,6 +179,32 @@ def loop_and_fit_ms(system, name, epochs, steps=10):
     )
     fit = np.diff(np.reshape(ends, (epochs, steps))) * 1e3
     return [float(np.median(np.array(loop)[:, 1:])), float(np.median(fit))]
+
+
+def backup_cost(system, name, pairs, steps=20):
+    """Returns a step's time in `fit`, and the quartiles of what `BackupAndRestore` adds to it.
+
+    Short fits with and without it alternate on one model, each kind with its own trace.
+    """
+    model, _, dataset = compiled_model(system, name)
+    traces = {}
+
+    def step_ms(callbacks):
+        ends = []
+        clock = keras.callbacks.LambdaCallback(
+            on_train_batch_begin=lambda *_, **__: ends.append(time.perf_counter())
+        )
+        model.train_function = traces.get(len(callbacks))
+        options = {"steps_per_epoch": steps, "shuffle": False, "verbose": 0}
+        model.fit(dataset, callbacks=[clock, *callbacks], **options)
+        traces[len(callbacks)] = model.train_function
+        return np.median(np.diff(ends)) * 1e3
+
+    with tempfile.TemporaryDirectory() as folder:
+        backup = keras.callbacks.BackupAndRestore(f"{folder}/backup")
+        times = np.array([[step_ms([]), step_ms([backup])] for _ in range(pairs)])
+    added = np.quantile(times[:, 1] / times[:, 0] - 1, [0.25, 0.5, 0.75])
+    return [float(np.median(times[:, 0])), *added.tolist()]
 
 
 def fault_checks_ms(system, name, count):
@@ -210,6 +243,8 @@ def measure(system, job):
     mode, what, count = job.split(":")
     if mode == "fit":
         return loop_and_fit_ms(system, what, int(count))
+    if mode == "backup":
+        return backup_cost(system, what, int(count))
     if mode == "checks":
         return fault_checks_ms(system, what, int(count))
     if mode == "first":
