@@ -26,7 +26,8 @@ def install() -> None:
             Patch(_tf.polymorphic_function.Function, "__call__", _inline),
             Patch(_tf.concrete_function.ConcreteFunction, "_call_flat", _call_concrete),
             Patch(_tf.gradients_util, "_GradientsHelper", _graph_gradients),
-            Patch(_tf.constant_op, "_constant_impl", _constant),
+            Patch(_tf.constant_op, "_constant_impl", _convert_numbers),
+            Patch(_tf.pywrap_tfe, "TFE_Py_FastPathExecute", _convert_numbers),
             Patch(_tf.random_seed, "get_seed", _seeds),
             Patch(tf.random.Generator, "_preprocess_key", _generator_key),
         ]
@@ -91,8 +92,9 @@ def _graph_gradients(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _constant(original: Wrapper, value: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(count.current(value), *args, **kwargs)
+def _convert_numbers(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+    """Python's numbers become tensors in a constant, or as the arguments of an eager operation."""
+    return original(*map(count.current, args), **kwargs)
 
 
 def _generator_key(original: Wrapper, generator: Any, key: tf.Tensor) -> tf.Tensor:

@@ -33,6 +33,19 @@ class _Dependent:
     def __float__(self) -> float:
         return float(current(self))
 
+    # Keras and NumPy promote types by the exact class of a number, and know no subclass.
+
+    @property
+    def dtype(self) -> type:
+        return type(_plain(self))
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self.__array_function__(getattr(ufunc, method), (), args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = tf.nest.map_structure(current, (args, kwargs))
+        return function(*args, **kwargs)
+
 
 class ReplicaCount(_Dependent, int):
     """What `num_replicas_in_sync` returns."""

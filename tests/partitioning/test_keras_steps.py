@@ -115,7 +115,7 @@ class ExchangeTest(parameterized.TestCase):
 
     def test_vouching_saves_the_gather(self):
         def looped(truth, guess):
-            return tf.map_fn(tf.reduce_max, guess)
+            return tf.map_fn(lambda row: tf.reduce_max(row, -1), guess)
 
         for loss, gathers in ((looped, True), (strategies.per_replica(looped), False)):
             _, sent = self.exchanged(compiled(jobs.mirrored(2), built_in, loss))
@@ -213,6 +213,33 @@ class ReplicaCountTest(parameterized.TestCase):
             lambda: tf.ones(()) / count + tf.cast(count, tf.float32) * (1 / count)
         )
         self.assertAlmostEqual(float(strategy.reduce("SUM", shares, None)), 4, 5)
+
+    @parameterized.parameters(
+        (ops.divide,),
+        (ops.multiply,),
+        (ops.maximum,),
+        (tf.divide,),
+        (np.divide,),
+        (np.result_type,),
+    )
+    def test_it_promotes_types_as_an_ordinary_number(self, function):
+        count, halves = jobs.mirrored(2).num_replicas_in_sync, np.array([1, 3], "float16")
+        for number, plain in ((count, 2), (1 / count, 0.5), (8 // count, 4)):
+            self.assertEqual(repr(function(halves, number)), repr(function(halves, plain)))
+
+    @parameterized.parameters(False, True)
+    def test_every_kind_of_operation_sees_one_replica_in_a_step(self, eagerly):
+        strategy = jobs.mirrored(2)
+        count = strategy.num_replicas_in_sync
+        inverse = 1 / count
+
+        def loss(truth, guess):
+            one = 1 + 0 * tf.reduce_mean(guess)
+            by_keras = ops.divide(ops.multiply(one, inverse), count)
+            return tf.realdiv(tf.multiply(by_keras, inverse), count) * np.divide(1, count).item()
+
+        model = compiled(strategy, loss=loss, run_eagerly=eagerly)
+        self.assertEqual(model.test_on_batch(*regression(4), return_dict=True)["loss"], 1)
 
     def test_a_product_inside_a_step_is_questioned(self):
         strategy = jobs.mirrored(2)
