@@ -16,10 +16,13 @@ from strategies.keras_support.scope import distributed_replica
 from strategies.partitioning import regions
 from strategies.partitioning.view import current_view
 from strategies.replicas.context import CallState, ReplicaContext
+from strategies.runtime import versions
 from strategies.runtime.patching import Wrapper
 from tfdist_values import DistributedVariable, MirroredVariable
 
 _MADE_ON_FIRST_USE = ("global_seed_generator", "object_name_uids")
+# Keras divides an activity regularizer's loss by the batch size only since 3.14.
+_ACTIVITY_REDUCTION = "mean" if versions.release(keras.__version__) >= (3, 14) else "sum"
 
 
 def look_up(original: Wrapper, self: keras.Layer, *args: Any, **kwargs: Any) -> Any:
@@ -66,11 +69,22 @@ def build_for_all_replicas(original: Wrapper, self: keras.Layer, *args: Any) -> 
         return original(self, *args)
 
 
+def expect_activity_losses(layer: keras.Layer, outputs: Any) -> None:
+    """Notes that the layer's next losses are Keras's own, one for each output."""
+    view = current_view()
+    if view is not None and view.region is not None:
+        count = sum(map(keras.ops.is_tensor, keras.tree.flatten(outputs)))
+        view.replica.state(_Losses).activities_due[id(layer)] = count
+
+
 def add_loss(original: Wrapper, self: keras.Layer, loss: Any) -> Any:
     """A layer that sees one replica's rows adds a loss of only those."""
     view = current_view()
     if view is not None and (region := view.region) is not None:
-        loss = regions.map_tensors(lambda value: regions.leave(view, region, value), loss)
+        due = view.replica.state(_Losses).activities_due
+        with view.setting(reduction=_ACTIVITY_REDUCTION if due[id(self)] else view.reduction):
+            loss = regions.map_tensors(lambda value: regions.leave(view, region, value), loss)
+        due[id(self)] = max(due[id(self)] - 1, 0)
     return with_own_losses(original, self, loss)
 
 
@@ -80,6 +94,7 @@ class _Losses(CallState):
     def __init__(self, replica: ReplicaContext) -> None:
         super().__init__(replica)
         self.by_layer: dict[int, list[tf.Tensor]] = collections.defaultdict(list)
+        self.activities_due: collections.Counter[int] = collections.Counter()
 
 
 def with_own_losses(original: Wrapper, self: keras.Layer, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from strategies.keras_support import batch_norm
+from strategies.keras_support import batch_norm, layers
 from strategies.keras_support.scope import is_keras
 from strategies.partitioning import regions, wrappers
 from strategies.partitioning.view import GlobalView, current_view
@@ -51,14 +51,20 @@ _ATTENTION = (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)
 
 def call_layer(original: Wrapper, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps the call of a layer that is built, before its activity is regularised."""
-    call = functools.partial(original, self)
-    if choice := getattr(self, wrappers.CHOICE, None):
-        return wrappers.call(choice, _name(self), call, args, kwargs)
+    outputs = _call(self, functools.partial(original, self), args, kwargs)
+    if getattr(self, "activity_regularizer", None) is not None:
+        layers.expect_activity_losses(self, outputs)
+    return outputs
+
+
+def _call(layer: Any, call: Any, args: Any, kwargs: Any) -> Any:
+    if choice := getattr(layer, wrappers.CHOICE, None):
+        return wrappers.call(choice, _name(layer), call, args, kwargs)
     view = current_view()
-    if view is None or not isinstance(self, keras.layers.Layer) or not regions.can_split(view):
+    if view is None or not isinstance(layer, keras.layers.Layer) or not regions.can_split(view):
         return call(*args, **kwargs)
-    with view.setting(piece=_name(self), reduction="mean"):
-        if view.sees_own_batches() or (view.lazy and _splits(view, self, args, kwargs)):
+    with view.setting(piece=_name(layer), reduction="mean"):
+        if view.sees_own_batches() or (view.lazy and _splits(view, layer, args, kwargs)):
             return regions.on_own_rows(view, call, args, kwargs)
         return call(*args, **kwargs)
 

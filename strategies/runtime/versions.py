@@ -58,9 +58,14 @@ def require(library: str, version: str, name: str, function: Any, parameters: st
         )
 
 
+def release(version: str) -> tuple[int, ...]:
+    """Returns the major and minor numbers."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
 def untested(name: str, version: str) -> str | None:
     oldest, newest = TESTED[name]
-    if oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= newest:
+    if oldest <= release(version) <= newest:
         return None
     span = " to ".join(f"{major}.{minor}" for major, minor in (oldest, newest))
     return (

@@ -281,7 +281,9 @@ def case_wrappers(strategy):
 
     def build():
         norm = strategies.whole_batch(keras.Sequential([layers.BatchNormalization()]))
-        return keras.Sequential([keras.Input((WIDTH,)), Counted(), norm, layers.Dense(1)])
+        head = keras.Sequential([layers.Dense(1, activity_regularizer="l2")])
+        head = strategies.per_replica(head, reduction="sum")
+        return keras.Sequential([keras.Input((WIDTH,)), Counted(), norm, head])
 
     loss = strategies.per_replica(lambda truth, guess: ops.mean(ops.abs(truth - guess)))
     return both_modes(strategy, build, loss, *regression(26))
