@@ -160,7 +160,7 @@ def repeat_on(dataset: tf.data.Dataset, stage: Any, **changes: Any) -> tf.data.D
             preserve_cardinality=stage._preserve_cardinality,
             deterministic="true",
         ),
-        "Prefetch": lambda: dataset.prefetch(stage._buffer_size),
+        "Prefetch": lambda: dataset.prefetch(int(stage._buffer_size)),
         "Repeat": lambda: dataset.repeat(stage._count),
         "Shard": lambda: dataset.shard(stage._num_shards, stage._index),
         "Shuffle": lambda: _shuffle(dataset, *map(setting, _SHUFFLE_SETTINGS)),

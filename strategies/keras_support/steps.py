@@ -19,8 +19,12 @@ from strategies.keras_support.scope import communicator_of, is_keras
 from strategies.partitioning import batches as step_input
 from strategies.partitioning.step import Step
 from strategies.partitioning.view import Plan
+from strategies.runtime import versions
 from strategies.runtime.patching import Wrapper
 from tfdist_values import select_replica
+
+# Before 3.16 a step knows the dataset's static shapes, not the batch's, and some logs depend on it.
+_TRACES_BY_SPEC = versions.release(keras.__version__) < (3, 16)
 
 
 def _is_distributed(model: keras.Model) -> bool:
@@ -69,11 +73,27 @@ def make_function(original: Wrapper, self: keras.Model, step_function: Any) -> A
     assert communicator is not None
     functions = functools.cache(lambda plan: original(model, step.on_whole_batch))
     lone_function = functools.cache(lambda: original(model, lone_step.on_whole_batch))
+    traces: dict[tuple[Plan, str], Any] = {}
     source = Pipeline(tf.data.Dataset.range(0))  # Nothing is known of where lone batches are from.
 
     def on_whole(batch: Any) -> Any:
         batch = step_input.sliced(communicator, batch)
         return step.call(lambda: functions(step.plan)(iter([batch])))
+
+    def on_whole_as_specified(spec: Any, batch: Any) -> Any:
+        batch = step_input.sliced(communicator, batch)
+        if isinstance(batch, step_input.Sliced):
+            spec = batch._replace(batch=spec, slices=[each._type_spec for each in batch.slices])
+
+        def trace() -> Any:
+            key = step.plan, repr(spec)
+            if key not in traces:
+                function = functions(step.plan)
+                outer = tf.function(lambda batch: function(iter([batch])), autograph=False)
+                traces[key] = outer.get_concrete_function(spec)
+            return traces[key]
+
+        return step.call(trace)(batch)
 
     def on_alone(batch: Any) -> Any:
         logs = lone_step.call(lambda: lone_function()(iter([batch])))
@@ -94,6 +114,8 @@ def make_function(original: Wrapper, self: keras.Model, step_function: Any) -> A
             run = functools.partial(step.on_own_batches, eagerly=self.run_eagerly)
         elif count > 1:  # Its graph reads the batches, so one that is traced again loses none.
             return step.call(lambda: iterator._lend(functions(step.plan), count))
+        elif _TRACES_BY_SPEC and not (self.run_eagerly or tf.config.functions_run_eagerly()):
+            run = functools.partial(on_whole_as_specified, iterator.element_spec)
         else:
             run = on_whole
         logs = [run(batch) for batch in itertools.islice(iterator, count)]

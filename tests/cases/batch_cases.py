@@ -146,7 +146,7 @@ def case_step_written_for_tf_distribute(strategy):
             self.optimizer.apply(
                 tape.gradient(loss, self.trainable_weights), self.trainable_weights
             )
-            return {}
+            return {"loss": loss}
 
     model = compiled(strategy, lambda: Scaled([keras.Input((WIDTH,)), layers.Dense(1)]), None)
     return {"weights": train(model, *regression(48))["weights"]}

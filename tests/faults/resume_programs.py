@@ -8,9 +8,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from strategies.runtime import versions
+
 ROWS, BATCH, EPOCHS = 28, 6, 4
 IDS = np.arange(ROWS, dtype="float32")[:, None]
 Dataset = tf.data.Dataset
+# Older releases shuffle arrays with an operation that only a global seed makes repeatable.
+REPEATS_ARRAY_SHUFFLES = versions.release(keras.__version__) >= (3, 16)
 
 
 class Visits(keras.layers.Layer):
@@ -160,8 +164,10 @@ def keras_callbacks(path):
 def fit(strategy, folder, data="arrays", kind="plain", at=None, act=None, more=(), **options):
     """Trains with a backup in `folder`, and calls `act` before the step `at`: (epoch, step)."""
     keras.utils.set_random_seed(0)
+    seed_arrays = options.pop("seed_arrays", True)
     model, steps, epochs = build(strategy, kind), [], []
-    tf.random.set_seed(None)
+    if data != "arrays" or REPEATS_ARRAY_SHUFFLES or not seed_arrays:
+        tf.random.set_seed(None)
     np.random.seed(None)
 
     def before_step(step, logs):

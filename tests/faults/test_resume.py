@@ -26,7 +26,12 @@ def calm(data, kind="plain"):
     """The result of plain Keras on one device."""
     with tempfile.TemporaryDirectory() as folder:
         programs.write_lines(folder)
-        return programs.fit(tf.distribute.get_strategy(), folder, data, kind)
+        options = {}
+        if data == "files":  # Before 3.16, Keras's optimizer counts a failed read as a step.
+            tf.random.set_seed(None)
+            counted = tf.data.experimental.assert_cardinality(5)
+            options["x"] = programs.SEEDED[data](folder)["x"].apply(counted)
+        return programs.fit(tf.distribute.get_strategy(), folder, data, kind, **options)
 
 
 class ResumeTestCase(FaultTestCase):
@@ -71,6 +76,15 @@ class OneWorkerTest(ResumeTestCase):
             self.assertEqual(self.fit("hidden")["steps"][0], [1, 2])
         self.assertLen(logs.output, 1)
         self.assertIn("may skip or repeat rows", logs.output[0])
+
+    def test_unseeded_arrays_resume_exactly_or_say_so(self):
+        self.stop(at=(1, 1), seed_arrays=False)
+        if programs.REPEATS_ARRAY_SHUFFLES:
+            self.assert_resumed(self.fit(seed_arrays=False), "arrays", [1, 2])
+        else:
+            with self.assertLogs(logger) as logs:
+                self.fit(seed_arrays=False)
+            self.assertIn("may skip or repeat rows", logs.output[0])
 
     def test_without_a_replay_an_endless_input_starts_again(self):
         self.stop("endless", at=(2, 1))
@@ -118,7 +132,8 @@ class OneWorkerTest(ResumeTestCase):
         shutil.copytree(jobs.TESTS / "data/backup", f"{self.shared}/arrays")
         result = self.fit(kind="noisy")
         self.assertEqual(result["steps"], ALL_STEPS[10:])
-        self.assert_like(result, calm("arrays", "noisy"))
+        if programs.REPEATS_ARRAY_SHUFFLES:  # The backup was trained in that order.
+            self.assert_like(result, calm("arrays", "noisy"))
 
 
 class SigtermTest(ResumeTestCase):

@@ -12,6 +12,7 @@ import jobs
 from cases.keras_cases import compiled, flat, train
 from partitioning.view_harness import compare, warnings
 from strategies.keras_support import row_wise
+from strategies.runtime import versions
 
 ROWS, CLASSES = 15, 4  # In batches of 7, the last holds one row.
 
@@ -109,7 +110,10 @@ class MetricTest(parameterized.TestCase):
         self.assertContainsSubset(METRICS, got)
         jobs.assert_same(got, scores(tf.distribute.get_strategy()))
         if not eagerly:
-            self.assertEmpty([m for m in messages if "StatelessIf" not in m])
+            gathers = ["StatelessIf"]
+            if versions.release(keras.__version__) < (3, 16):
+                gathers.append("Reshape")  # One of the older metrics is exact only by a gather.
+            self.assertEmpty([m for m in messages if not any(op in m for op in gathers)])
 
 
 def listed_layer(kind):
