@@ -16,6 +16,7 @@ from absl.testing import parameterized
 from fault_harness import FaultTestCase
 
 import jobs
+from strategies.runtime import versions
 from strategies.runtime.logs import logger
 
 ALL_STEPS = [[epoch, step] for epoch in range(programs.EPOCHS) for step in range(5)]
@@ -26,12 +27,10 @@ def calm(data, kind="plain"):
     """The result of plain Keras on one device."""
     with tempfile.TemporaryDirectory() as folder:
         programs.write_lines(folder)
-        options = {}
-        if data == "files":  # Before 3.16, Keras's optimizer counts a failed read as a step.
-            tf.random.set_seed(None)
-            counted = tf.data.experimental.assert_cardinality(5)
-            options["x"] = programs.SEEDED[data](folder)["x"].apply(counted)
-        return programs.fit(tf.distribute.get_strategy(), folder, data, kind, **options)
+        # Before 3.16, Keras counts the failed read at the end as a step, unless its steps loop.
+        if data == "files" and versions.release(keras.__version__) < (3, 16):
+            kind = "looped"
+        return programs.fit(tf.distribute.get_strategy(), folder, data, kind)
 
 
 class ResumeTestCase(FaultTestCase):
