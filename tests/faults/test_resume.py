@@ -94,6 +94,7 @@ class OneWorkerTest(ResumeTestCase):
         self.assertNotEqual(result["visits"], calm("endless")["visits"])
 
     def test_the_same_dataset_object_after_an_error(self):
+        tf.random.set_seed(None)  # An earlier test's seed would give another order.
         x = programs.SEEDED["shuffle"](None)["x"]
         with self.assertRaises(ZeroDivisionError):
             self.fit("shuffle", x=x, at=(1, 4), act=lambda: 1 / 0, save_freq=4)
