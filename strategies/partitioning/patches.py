@@ -11,7 +11,7 @@ from strategies.partitioning import tape
 from strategies.partitioning.view import GlobalView, Plan, Scope, current_view
 from strategies.replicas import count
 from strategies.replicas.context import current_replica
-from strategies.runtime.patching import IN_REPLICAS, Patch, Wrapper
+from strategies.runtime.patching import IN_GLOBAL_VIEW, IN_REPLICAS, Patch, Wrapper
 from tfdist_values import _tf
 
 _MAX_SEED = 2**31 - 1
@@ -27,11 +27,11 @@ def install() -> None:
             Patch(_tf.concrete_function.ConcreteFunction, "_call_flat", _call_concrete),
             Patch(_tf.gradients_util, "_GradientsHelper", _graph_gradients),
             Patch(_tf.constant_op, "_constant_impl", _convert_numbers),
-            Patch(_tf.pywrap_tfe, "TFE_Py_FastPathExecute", _convert_numbers),
             Patch(_tf.random_seed, "get_seed", _seeds),
             Patch(tf.random.Generator, "_preprocess_key", _generator_key),
         ]
     )
+    IN_GLOBAL_VIEW.add([Patch(_tf.pywrap_tfe, "TFE_Py_FastPathExecute", _convert_numbers)])
 
 
 def _tracing_view() -> GlobalView | None:

@@ -13,6 +13,7 @@ from strategies.collectives.request import Request
 from strategies.collectives.shape_check import SharedCheck
 from strategies.replicas import gradients, scatter
 from strategies.replicas.scheduler import SyncPoint
+from strategies.runtime.patching import IN_GLOBAL_VIEW
 from tfdist_values import _tf, regroup, select_replica
 
 if TYPE_CHECKING:
@@ -100,7 +101,8 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         """Sets `view` for a while."""
         previous, self.view = self.view, view
         try:
-            yield
+            with IN_GLOBAL_VIEW.applied():
+                yield
         finally:
             self.view = previous
 

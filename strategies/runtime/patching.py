@@ -64,6 +64,8 @@ class TemporaryPatches:
 
 # Set while `strategy.run` calls or traces a function, and so not when a traced step executes.
 IN_REPLICAS = TemporaryPatches()
+# Set only while a replica sees the whole batch, as these would slow an eager custom loop.
+IN_GLOBAL_VIEW = TemporaryPatches()
 
 
 class _Override:
