@@ -71,11 +71,27 @@ def graphs_of_a_step(strategy, build):
         functions = context.export_run_metadata().function_graphs
     finally:
         context.disable_run_metadata()
-    return max((f.partition_graphs for f in functions), key=lambda gs: sum(len(g.node) for g in gs))
+    # An operation on any other thread, such as the watchdog's, can split a function's record in
+    # two. So its graphs are found by the tensors that they send each other.
+    graphs = [graph for function in functions for graph in function.partition_graphs]
+    found = [max(graphs, key=lambda graph: len(graph.node))]
+    for known in found:
+        for graph in graphs:
+            if transfers(graph) & transfers(known) and device(graph) not in map(device, found):
+                found.append(graph)
+    return found
 
 
-def is_host(device):
-    return device.endswith("CPU:0")
+def transfers(graph):
+    return {node.attr["tensor_name"].s for node in graph.node if node.op.endswith(("Send", "Recv"))}
+
+
+def device(graph):
+    return graph.node[0].device
+
+
+def is_host(name):
+    return name.endswith("CPU:0")
 
 
 def is_collective(node):
@@ -88,7 +104,7 @@ def count(graphs):
     needs = {}
     for key, node in nodes.items():
         needs[key] = [(key[0], name.lstrip("^").partition(":")[0]) for name in node.input]
-        if node.op.endswith("Recv") and node.attr["tensor_name"].s in sends:
+        if node.op.endswith("Recv"):
             needs[key].append(sends[node.attr["tensor_name"].s])
     crossings, after_a_card = {}, {}
     for key in graphlib.TopologicalSorter(needs).static_order():

@@ -1,11 +1,7 @@
 """A card waits for the host no more often than under tf.distribute: benchmarks/host_waits.py."""
 
-import functools
 import importlib.util
-import json
 import os
-import subprocess
-import sys
 from unittest import mock
 
 import tensorflow as tf
@@ -20,25 +16,6 @@ _spec = importlib.util.spec_from_file_location(
 host_waits = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(host_waits)
 
-COUNT = """
-import json, host_waits as waits, strategies
-
-counts = {}
-for name, (build, size) in waits.MODELS.items():
-    strategy = strategies.MirroredStrategy(waits.CARDS, bytes_per_pack=size)
-    counts[name] = waits.count(waits.graphs_of_a_step(strategy, build))
-print(json.dumps(counts))
-"""
-
-
-@functools.cache
-def counts_in_a_new_process():
-    """TensorFlow collects graphs for the whole process, and other tests can change a count."""
-    options = {"cwd": jobs.TESTS.parent / "benchmarks", "timeout": jobs.DEADLINE}
-    output = subprocess.check_output([sys.executable, "-c", COUNT], text=True, **options)
-    rows = json.loads(output.splitlines()[-1])
-    return {name: host_waits.Counts(*row) for name, row in rows.items()}
-
 
 class HostWaitsTest(parameterized.TestCase):
     def setUp(self):
@@ -49,7 +26,9 @@ class HostWaitsTest(parameterized.TestCase):
         ("With synchronised batch norm", 5), ("Three losses", 1), ("Four buckets", 4)
     )
     def test_one_crossing_in_and_one_out(self, name, least_collectives):
-        counts = counts_in_a_new_process()[name]
+        build, size = host_waits.MODELS[name]
+        strategy = strategies.MirroredStrategy(host_waits.CARDS, bytes_per_pack=size)
+        counts = host_waits.count(host_waits.graphs_of_a_step(strategy, build))
         self.assertGreaterEqual(counts.collectives, least_collectives)
         self.assertEqual((counts.crossings, counts.callbacks_after_a_card), (2, 0))
 
