@@ -9,6 +9,7 @@ from typing import Any
 
 from strategies.collectives.host import Workers
 from strategies.inputs import stages
+from strategies.runtime import cores
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,10 +32,9 @@ class Agreement:
 def agree(chain: Sequence[Any], names: Sequence[bytes], workers: Workers) -> Agreement:
     """Exchanges the settings of a chain of stages that reads the files `names`."""
     keys = file_keys(names)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     mine = {
         "keys": keys if workers.index == 0 else [],
-        "cores": cores or 1,
+        "cores": len(cores.usable()),
         "seeds": [[i, _seeds(s)] for i, s in enumerate(chain) if stages.kind(s) == "Shuffle"],
         "filled": [i for i, s in enumerate(chain) if stages.is_filled(stages.cache_file(s))],
     }

@@ -2,11 +2,11 @@
 
 import dataclasses
 import itertools
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from strategies.cluster.gpus import uuids
+from strategies.runtime.cores import usable
 
 _THREAD_VARIABLES = (
     "TF_NUM_INTRAOP_THREADS",
@@ -52,9 +52,7 @@ def allocate(
 
 def usable_cores() -> list[int]:
     """Returns the cores that this process may use, with those that share hardware adjacent."""
-    if not hasattr(os, "sched_getaffinity"):
-        return list(range(os.cpu_count() or 1))
-    return sorted(os.sched_getaffinity(0), key=_place_in_machine)
+    return sorted(usable(), key=_place_in_machine)
 
 
 def _place_in_machine(core: int) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from strategies.cluster.devices import is_gpu
 from strategies.collectives import bucketing, request
+from strategies.optimization import phases
 from strategies.optimization.fused import Update
 from strategies.partitioning import tape
 from strategies.partitioning.view import GlobalView
@@ -86,9 +87,9 @@ class GradientReducer(CallState):
 
     def _after(self, sums: Sequence[Gradient]) -> contextlib.AbstractContextManager[object]:
         """With backups, no part of an update starts until it can no longer lose a worker."""
-        if tf.executing_eagerly() or not self.replica.communicator.workers.rollback.is_used:
-            return contextlib.nullcontext()
-        return tf.control_dependencies([tf.group([each for each in sums if each is not None])])
+        if self.replica.communicator.workers.rollback.is_used:
+            return phases.after(sums)
+        return phases.next_phase(self.replica, sums)
 
     @contextlib.contextmanager
     def _updating(self, gradients_summed: bool) -> Iterator[None]:
@@ -155,12 +156,13 @@ class GradientReducer(CallState):
             if on_cards and not all(other.dtype.is_floating for other in others):
                 buckets.append([])
             buckets[-1] += range(len(grads), len(values))
-        for bucket in buckets:
-            members = [values[position] for position in bucket]
-            asked = request.reduction("SUM", members, replica.count, "gradient all_reduce")
-            asked.is_gradient = True
-            for position, total in zip(bucket, replica.exchange(asked), strict=True):
-                values[position] = total
+        with phases.next_phase(replica, values):
+            for bucket in buckets:
+                members = [values[position] for position in bucket]
+                asked = request.reduction("SUM", members, replica.count, "gradient all_reduce")
+                asked.is_gradient = True
+                for position, total in zip(bucket, replica.exchange(asked), strict=True):
+                    values[position] = total
         return values[: len(grads)], values[len(grads) :]
 
     @contextlib.contextmanager

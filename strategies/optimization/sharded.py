@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from strategies.collectives import request
 from strategies.collectives.bucketing import buckets
-from strategies.optimization import fused
+from strategies.optimization import fused, phases
 from strategies.optimization.fused import Rule, Update
 from strategies.replicas.context import ReplicaContext
 from strategies.variables.sharded import as_shards, from_shards, shard_size
@@ -25,9 +25,14 @@ def update(replica: ReplicaContext, rule: Rule, updates: Sequence[Update], summe
     """
     groups = _groups(updates, replica.communicator.bytes_per_pack)
     # All gradients leave first, as they would in an all-reduce, while later ones are computed.
-    gradients = [_own_gradients(replica, group, summed) for group in groups]
-    for group, gradient in zip(groups, gradients, strict=True):
-        _update_group(replica, rule, group, gradient)
+    with phases.next_phase(replica, [each.gradient for each in updates]):
+        gradients = [_own_gradients(replica, group, summed) for group in groups]
+    with phases.next_phase(replica, gradients):
+        pairs = zip(groups, gradients, strict=True)
+        shards = [_update_shard(replica, rule, group, gradient) for group, gradient in pairs]
+    with phases.next_phase(replica, shards):
+        for group, shard in zip(groups, shards, strict=True):
+            _gather_weights(replica, group, shard)
 
 
 def _groups(updates: Sequence[Update], limit: int) -> list[list[Update]]:
@@ -66,12 +71,13 @@ def _own_elements(replica: ReplicaContext, update: Update) -> tf.IndexedSlices:
     return tf.IndexedSlices(values[inside], places[inside], tf.constant([size], tf.int64))
 
 
-def _update_group(
+def _update_shard(
     replica: ReplicaContext,
     rule: Rule,
     group: Sequence[Update],
     gradient: tf.Tensor | tf.IndexedSlices,
-) -> None:
+) -> tf.Tensor:
+    """Writes the slots, and returns this replica's part of the next weights."""
     sizes = [shard_size(each.size, replica.count) for each in group]
     weights = [as_shards(fused.read(each.variable), each.size, replica.count) for each in group]
     columns = [
@@ -86,6 +92,11 @@ def _update_group(
     for column, value in zip(columns, slots, strict=True):
         fused.write_joined(column, value)
     own.set_shape([sum(sizes)])
+    return own
+
+
+def _gather_weights(replica: ReplicaContext, group: Sequence[Update], own: tf.Tensor) -> None:
+    sizes = [shard_size(each.size, replica.count) for each in group]
     (shards,) = replica.exchange(request.stacking([own], "weight all_gather"))
     parts = [shards] if len(group) == 1 else tf.split(shards, sizes, 1)
     for each, part in zip(group, parts, strict=True):

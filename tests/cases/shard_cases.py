@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from unittest import mock
 
 import keras
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.testing import assert_allclose
 
 from cases import needs_workers
 from cases.keras_cases import WIDTH, compiled, flat, prefixed, regression, train
-from cases.strategy_cases import context, eager_and_traced, local, replica_id
+from cases.strategy_cases import ancestors, context, eager_and_traced, local, replica_id
 
 
 def sharding(strategy):
@@ -68,6 +69,31 @@ def case_sharded_callbacks_save(strategy):
     ]
     result = train(model, *regression(), callbacks=callbacks)
     return {**result, "first": state(keras.saving.load_model(path("1.keras")))}
+
+
+def case_one_thread_computes_before_it_exchanges(strategy):
+    """With two, the first bucket leaves while the second is computed."""
+
+    def step_with(strategy, threads):
+        with strategy.scope():
+            weights = [tf.Variable(tf.ones(2 << 20)) for _ in range(2)]  # A bucket each.
+            optimizer = keras.optimizers.SGD(0.1, momentum=0.5)
+
+        def update():
+            grads = [f(w) for f, w in zip((tf.sin, tf.cos), weights, strict=True)]
+            optimizer.apply([grad / strategy.num_replicas_in_sync for grad in grads], weights)
+
+        step = tf.function(lambda: strategy.run(update))
+        with mock.patch.dict(os.environ, TF_NUM_INTEROP_THREADS=str(threads)):
+            step()
+        ops = step.get_concrete_function().graph.get_operations()
+        exchanges = [op for op in ops if op.type == "PyFunc" and "gradient" in op.name]
+        if getattr(strategy, "num_workers", 1) > 1 and "CPU" in weights[0].device:
+            assert ("Sin" in {op.type for op in ancestors(exchanges[0])}) == (threads == 1)
+        return [weight.numpy()[[0, -1]] for weight in weights]
+
+    strategies = (strategy, sharding(strategy))
+    return {"weights": [step_with(each, threads) for each in strategies for threads in (1, 2)]}
 
 
 def case_a_lone_save_of_shards_is_refused(strategy):

@@ -24,6 +24,15 @@ def context():
     return tf.distribute.get_replica_context()
 
 
+def ancestors(op):
+    found, pending = set(), [op]
+    while pending:
+        if (op := pending.pop()) not in found:
+            found.add(op)
+            pending += [*op.control_inputs, *(tensor.op for tensor in op.inputs)]
+    return found
+
+
 def replica_id():
     return int(tf.get_static_value(context().replica_id_in_sync_group))
 
@@ -410,11 +419,7 @@ def case_an_update_ends_before_the_next_exchange(strategy):
     step = tf.function(lambda: strategy.reduce("SUM", strategy.run(on_replica), None))
     assert step() == strategy.num_replicas_in_sync
     graph = step.get_concrete_function().graph
-    earlier, pending = set(), [[op for op in graph.get_operations() if op.type == "PyFunc"][-1]]
-    while pending:
-        if (op := pending.pop()) not in earlier:
-            earlier.add(op)
-            pending += [*op.control_inputs, *(tensor.op for tensor in op.inputs)]
+    earlier = ancestors([op for op in graph.get_operations() if op.type == "PyFunc"][-1])
     written = {op.inputs[0].name for op in earlier if op.type == "AssignVariableOp"}
     placeholders = {id(handle): inner.name for handle, inner in graph.captures}
     assert {placeholders[id(weight.values[0].handle)] for weight in weights} <= written

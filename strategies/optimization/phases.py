@@ -1,0 +1,39 @@
+"""Keeps workers that cannot overlap an exchange with computation from waiting for each other.
+
+TensorFlow runs ready operations in an order that differs between workers. With one inter-op thread,
+a worker that starts an exchange early then idles, and later makes the others wait while it catches
+up. So such a worker finishes each phase of a step before it starts the next.
+"""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from strategies.cluster.devices import is_gpu
+from strategies.replicas.context import ReplicaContext
+from strategies.runtime import cores
+
+
+def after(values: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
+    """Makes the operations that are traced inside wait for all `values` but None."""
+    if tf.executing_eagerly():
+        return contextlib.nullcontext()
+    return tf.control_dependencies([tf.group([each for each in values if each is not None])])
+
+
+def next_phase(
+    replica: ReplicaContext, values: Sequence[Any]
+) -> contextlib.AbstractContextManager[object]:
+    """Is `after`, on a worker that has peers and computes on one thread."""
+    has_peers = replica.communicator.workers.size > 1
+    in_phases = has_peers and not is_gpu(replica.device) and _inter_op_threads() == 1
+    return after(values) if in_phases else contextlib.nullcontext()
+
+
+def _inter_op_threads() -> int:
+    asked = tf.config.threading.get_inter_op_parallelism_threads()
+    variable = os.environ.get("TF_NUM_INTEROP_THREADS", "")
+    return asked or (variable.isdigit() and int(variable)) or len(cores.usable())
