@@ -83,8 +83,10 @@ class KerasRule:
             return _next_state(self._form, decays, gradient, state, self._scalars)
         return self._call(_next_state, gradient, state, decays, compiled)
 
-    def in_place(self, gradient: tf.Tensor, handles: Sequence[tf.Tensor], decays: bool) -> None:
-        self._call(_update_in_place, gradient, handles, decays, compiled=True)
+    def in_place(
+        self, gradient: tf.Tensor, state: Sequence[tf.Tensor], decays: bool
+    ) -> list[tf.Tensor]:
+        return self._call(_update_in_place, gradient, state, decays, compiled=True)
 
     def _call(
         self, body: Any, gradient: tf.Tensor, state: Sequence[Any], decays: bool, compiled: bool
@@ -161,11 +163,14 @@ def _next_state(
 
 
 def _update_in_place(
-    form: _Form, decays: bool, gradient: Any, handles: Sequence[Any], scalars: Sequence[Any]
-) -> None:
-    state = [tf.raw_ops.ReadVariableOp(resource=each, dtype=gradient.dtype) for each in handles]
-    for value in state:
-        value.set_shape(gradient.shape)
-    new = _next_state(form, decays, gradient, state, scalars)
-    for handle, value in zip(handles, new, strict=True):
-        tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    form: _Form, decays: bool, gradient: Any, state: Sequence[Any], scalars: Sequence[Any]
+) -> list[tf.Tensor]:
+    handles = {i: part for i, part in enumerate(state) if part.dtype == tf.resource}
+    values = list(state)
+    for i, handle in handles.items():
+        values[i] = tf.raw_ops.ReadVariableOp(resource=handle, dtype=gradient.dtype)
+        values[i].set_shape(gradient.shape)
+    new = _next_state(form, decays, gradient, values, scalars)
+    for i, handle in handles.items():
+        tf.raw_ops.AssignVariableOp(resource=handle, value=new[i])
+    return [value for i, value in enumerate(new) if i not in handles]

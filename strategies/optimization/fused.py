@@ -44,8 +44,10 @@ class Rule(Protocol):
     ) -> list[tf.Tensor]:
         """Returns the next state."""
 
-    def in_place(self, gradient: tf.Tensor, handles: Sequence[tf.Tensor], decays: bool) -> None:
-        """Updates the variables with these handles, in XLA."""
+    def in_place(
+        self, gradient: tf.Tensor, state: Sequence[tf.Tensor], decays: bool
+    ) -> list[tf.Tensor]:
+        """Updates in XLA the parts of a state that are handles, and returns the others' values."""
 
 
 def update(rule: Rule, updates: Sequence[Update]) -> None:

@@ -84,13 +84,15 @@ def _update_shard(
         [slot.values[replica.index] for slot in column]
         for column in zip(*(each.slots for each in group), strict=True)
     ]
-    state = [
-        fused.joined(weights, 1)[replica.global_index],
-        *(fused.joined(list(map(fused.read, column))) for column in columns),
-    ]
-    own, *slots = rule.on_values(gradient, state, group[0].decays, sum(sizes) >= fused.LARGE)
-    for column, value in zip(columns, slots, strict=True):
-        fused.write_joined(column, value)
+    own, decays = fused.joined(weights, 1)[replica.global_index], group[0].decays
+    is_large = sum(sizes) >= fused.LARGE
+    if is_large and len(group) == 1 and not isinstance(gradient, tf.IndexedSlices):
+        (own,) = rule.in_place(gradient, [own, *(slot.handle for (slot,) in columns)], decays)
+    else:
+        state = [own, *(fused.joined(list(map(fused.read, column))) for column in columns)]
+        own, *slots = rule.on_values(gradient, state, decays, is_large)
+        for column, value in zip(columns, slots, strict=True):
+            fused.write_joined(column, value)
     own.set_shape([sum(sizes)])
     return own
 
