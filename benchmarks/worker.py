@@ -181,30 +181,34 @@ def loop_and_fit_ms(system, name, epochs, steps=10):
     return [float(np.median(np.array(loop)[:, 1:])), float(np.median(fit))]
 
 
-def backup_cost(system, name, pairs, steps=20):
-    """Returns a step's time in `fit`, and the quartiles of what `BackupAndRestore` adds to it.
+def backup_cost(system, name, pairs):
+    """Returns a step's time in `fit`, and what `BackupAndRestore` adds: low, median and high.
 
-    Short fits with and without it alternate on one model, each kind with its own trace.
+    The machine's speed drifts, so one step of each pair in one fit goes without the backup's
+    callbacks. The bounds are the median's 95% interval, by bootstrap.
     """
     model, _, dataset = compiled_model(system, name)
-    traces = {}
+    rng, starts = np.random.default_rng(0), []
+    backs_up = rng.permuted(np.tile([False, True], (pairs, 1)), axis=1)
+    plan = [True, *backs_up.flat, True]
 
-    def step_ms(callbacks):
-        ends = []
-        clock = keras.callbacks.LambdaCallback(
-            on_train_batch_begin=lambda *_, **__: ends.append(time.perf_counter())
-        )
-        model.train_function = traces.get(len(callbacks))
-        options = {"steps_per_epoch": steps, "shuffle": False, "verbose": 0}
-        model.fit(dataset, callbacks=[clock, *callbacks], **options)
-        traces[len(callbacks)] = model.train_function
-        return np.median(np.diff(ends)) * 1e3
+    class Alternating(keras.callbacks.CallbackList):
+        def on_train_batch_begin(self, batch, logs=None):
+            starts.append(time.perf_counter())
+            if batch == 0:
+                self.everything = self.callbacks
+            # The last keeps the workers on one model, with or without a backup.
+            self.callbacks = self.everything if plan[batch] else self.everything[-1:]
+            super().on_train_batch_begin(batch, logs)
 
     with tempfile.TemporaryDirectory() as folder:
         backup = keras.callbacks.BackupAndRestore(f"{folder}/backup")
-        times = np.array([[step_ms([]), step_ms([backup])] for _ in range(pairs)])
-    added = np.quantile(times[:, 1] / times[:, 0] - 1, [0.25, 0.5, 0.75])
-    return [float(np.median(times[:, 0])), *added.tolist()]
+        callbacks = Alternating([backup], add_history=True, model=model)
+        model.fit(dataset, steps_per_epoch=len(plan), callbacks=callbacks, shuffle=False, verbose=0)
+    times = np.diff(starts[1:]).reshape(pairs, 2) * 1e3
+    resampled = rng.choice(times[backs_up] / times[~backs_up] - 1, (2000, pairs))
+    added = np.quantile(np.median(resampled, axis=1), [0.025, 0.5, 0.975])
+    return [float(np.median(times[~backs_up])), *added.tolist()]
 
 
 def fault_checks_ms(system, name, count):

@@ -14,6 +14,14 @@ from strategies.runtime.logs import logger
 from strategies.variables import agreement
 
 _BATCH_METHODS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+# They act after each step, but set no rate. A subclass might.
+_KEEP_RATES = (
+    keras.callbacks.BackupAndRestore,
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.ProgbarLogger,
+    keras.callbacks.TensorBoard,
+    keras.callbacks.TerminateOnNaN,
+)
 
 _warned: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -89,6 +97,7 @@ class Agreement(keras.callbacks.Callback):
         self._reads_each_step = any(
             not is_default(getattr(callback, name))
             for callback in callbacks
+            if type(callback) not in _KEEP_RATES
             for name in _BATCH_METHODS
         )
 
