@@ -53,6 +53,8 @@ class CardIterator:
         self._taken: collections.deque[Any] = collections.deque()
 
     def get_next(self) -> Any:
+        if not tf.executing_eagerly():
+            refuse([self], "read in a tf.function")
         if not self._taken:
             self._taken.extend(self._iterator.get_next())
         element, *parts = (self._taken.popleft() for _ in range(self._width))
@@ -82,16 +84,29 @@ def of_replica_batches(dataset: tf.data.Dataset, host: str, cards: Sequence[str]
     return CardIterator(twice, host, [[card] for card in cards])
 
 
+def refuse(iterators: Sequence[Any], use: str) -> None:
+    """Raises if any of `iterators` prefetches to the cards."""
+    if any(isinstance(iterator, CardIterator) for iterator in iterators):
+        raise ValueError(
+            f"An iterator of prefetch_to_devices() cannot be {use}. Leave that call out, or only "
+            "loop over it in Python and pass each batch to the step."
+        )
+
+
+def copies(leaf: Any) -> list[tf.Tensor] | None:
+    """Returns the parts of a leaf that are on the cards already, if any."""
+    return getattr(leaf, _COPIES, None)
+
+
 def on_card(leaf: Any, card: str) -> Any:
     """Returns a leaf of one replica's batch on its card."""
-    copies = getattr(leaf, _COPIES, None)
-    return copy_to(card, leaf) if copies is None else copies[0]
+    return (copies(leaf) or [copy_to(card, leaf)])[0]
 
 
 def slices_on_cards(leaf: tf.Tensor, communicator: Communicator) -> list[tf.Tensor]:
     """Returns each local replica's slice of a leaf of the global batch, on its card."""
-    if (copies := getattr(leaf, _COPIES, None)) is not None:
-        return copies
+    if ready := copies(leaf):
+        return ready
     with tf.device(communicator.workers.host):
         return [
             copy_to(card, batch_spec.slice_rows(leaf, replica, communicator.num_replicas))

@@ -59,7 +59,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         with tf.init_scope():
             feed, datasets = self._routes[route]()
         feed = self._feed if feed is self._shards.feed else feed
-        if self._prefetches_to_cards:
+        if self._prefetches_to_cards and tf.executing_eagerly():
             return feed, feed.card_iterators(datasets)
         return feed, list(map(iter, datasets))
 
@@ -81,11 +81,19 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         uncut._feed = self._feed.uncut()
         return uncut
 
-    def _with_card_prefetch(self) -> "DistributedDataset":
-        """Returns the same steps, for iterators that are only read eagerly, and never saved."""
+    def prefetch_to_devices(self) -> "DistributedDataset":
+        """Returns the same steps, with each replica's rows copied to its card ahead of time.
+
+        Call it after any `map` or `prefetch`. Its iterators must be read outside `tf.function`, and
+        cannot be checkpointed. It changes nothing on CPUs, or for batches that hold anything but
+        dense numbers with rows.
+        """
+        return self._with_card_prefetch(True)
+
+    def _with_card_prefetch(self, is_wanted: bool) -> "DistributedDataset":
         result, feed = copy.copy(self), self._feed
         can_prefetch = card_prefetch.can_prefetch(feed._communicator, feed._specs)
-        result._prefetches_to_cards = feed.to_device and can_prefetch
+        result._prefetches_to_cards = is_wanted and feed.to_device and can_prefetch
         return result
 
     def map(self, map_func: Callable[..., Any], *args: Any, **kwargs: Any) -> "DistributedDataset":

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies.inputs import closing
+from strategies.inputs import card_prefetch, closing
 from strategies.inputs.shard_policy import PLAIN
 from strategies.inputs.sharding import Feed
 from strategies.runtime import timeline
@@ -38,10 +38,12 @@ class DistributedIterator(
         self._iterators, self._route = tuple(iterators), route
 
     def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        card_prefetch.refuse(self._iterators, "checkpointed")
         return {f"{self._route}_{i}": iterator for i, iterator in enumerate(self._iterators)}
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """A checkpoint only fits the route that wrote it, so restoring one switches to that."""
+        card_prefetch.refuse(self._iterators, "checkpointed")
         route = name.rpartition("_")[0]
         if route != self._route and self._owner is not None and route in self._owner._routes:
             self._feed, iterators = self._owner._open(route)
@@ -61,6 +63,7 @@ class DistributedIterator(
 
     @property
     def _type_spec(self) -> "DistributedIteratorSpec":
+        card_prefetch.refuse(self._iterators, "passed to a tf.function")
         return DistributedIteratorSpec(self._feed, [it._type_spec for it in self._iterators])
 
     def __iter__(self) -> "DistributedIterator":

@@ -56,6 +56,9 @@ class JoinedBatches(GlobalBatches):
     def uncut(self) -> "WholeJoinedBatches":
         return WholeJoinedBatches(self._communicator, self.layout, self._parsed, self._final)
 
+    def card_iterators(self, datasets: Sequence[tf.data.Dataset]) -> list[Any]:
+        return list(map(iter, datasets))  # A batch exists only after the exchange.
+
     def read(self, iterators: Sequence[Any], serial: tf.Tensor) -> tuple[tf.Tensor, Any]:
         is_data, mark, (owners, leaves) = iterators[0].get_next()
         is_data, leaves = self._on_host(
@@ -99,5 +102,3 @@ class JoinedBatches(GlobalBatches):
 
 class WholeJoinedBatches(JoinedBatches, WholeBatches):
     """Yields each joined batch uncut and on the host."""
-
-    card_iterators = JoinedBatches.card_iterators  # A batch exists only after the exchange.

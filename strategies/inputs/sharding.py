@@ -85,9 +85,9 @@ class Feed(abc.ABC):
             slices = [[card_prefetch.on_card(v, device) for v in own] for device, own in pairs]
         return self.layout.nest_replicas(slices, PerReplica)
 
+    @abc.abstractmethod
     def card_iterators(self, datasets: Sequence[tf.data.Dataset]) -> list[Any]:
         """Returns iterators for `read` that prefetch to the cards, if this feed can use such."""
-        return list(map(iter, datasets))
 
     @abc.abstractmethod
     def _slice_specs(self) -> Sequence[Sequence[Any]]:
@@ -131,6 +131,9 @@ class GlobalBatches(Feed):
         """Returns a feed that reads the same pipeline, and yields whole batches."""
         return WholeBatches(self._communicator, self.layout)
 
+    def card_iterators(self, datasets: Sequence[tf.data.Dataset]) -> list[Any]:
+        return [card_prefetch.of_global_batches(datasets[0], self._communicator)]
+
     def _replicas(self) -> range:
         first = self._communicator.first_replica
         return range(first, first + len(self._communicator.devices))
@@ -161,7 +164,12 @@ class GlobalBatches(Feed):
 
     def _cut(self, leaves: Any) -> list[list[Any]]:
         count = self._communicator.num_replicas
-        return [[batches.slice_rows(v, r, count) for v in leaves] for r in self._replicas()]
+        by_leaf = [
+            card_prefetch.copies(leaf)
+            or [batches.slice_rows(leaf, r, count) for r in self._replicas()]
+            for leaf in leaves
+        ]
+        return list(map(list, zip(*by_leaf, strict=True)))
 
     def _states(self, is_data: np.ndarray, mark: np.ndarray | int) -> np.ndarray:
         """Returns (is data, mark) for each worker, and passes their flags round."""
@@ -217,9 +225,6 @@ class WholeBatches(GlobalBatches):
 
     def element(self, slices: Sequence[Sequence[Any]]) -> Any:
         return self.layout.nest(slices[0])
-
-    def card_iterators(self, datasets: Sequence[tf.data.Dataset]) -> list[Any]:
-        return [card_prefetch.of_global_batches(datasets[0], self._communicator)]
 
     def _cut(self, leaves: Any) -> list[list[Any]]:
         return [list(leaves)]

@@ -32,10 +32,10 @@ def create(original: Wrapper, self: Any, *args: Any, **kwargs: Any) -> None:
         self._num_batches = adapter.num_batches
     elif self._num_batches:  # Keras never reads past the end, so iterators would not learn of it.
         shared._steps = self._num_batches
-    if shared._feed._communicator.num_replicas > 1:
-        self._distributed_dataset = shared._uncut() or shared
-        if self.steps_per_execution == 1:  # With more, a graph reads the batches.
-            self._distributed_dataset = self._distributed_dataset._with_card_prefetch()
+    is_divided = shared._feed._communicator.num_replicas > 1
+    dataset = (shared._uncut() or shared) if is_divided else shared
+    is_read_eagerly = is_divided and self.steps_per_execution == 1
+    self._distributed_dataset = dataset._with_card_prefetch(is_read_eagerly)
     if shared._feed.workers.size > 1:
         # Weakly, as a cycle would keep its pipeline running until the next collection.
         epochs, flags = weakref.ref(self), shared._feed.workers.flags

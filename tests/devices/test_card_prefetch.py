@@ -1,4 +1,4 @@
-"""Keras's steps find their rows on the cards, for which virtual CPUs stand in."""
+"""Steps find their rows on the cards, for which virtual CPUs stand in."""
 
 import os
 from unittest import mock
@@ -19,11 +19,11 @@ def rows(count=15):
     return tf.data.Dataset.from_tensor_slices((X[:count], X[:count, :1]))
 
 
-def fitted(strategy, data):
+def fitted(strategy, data, **options):
     with strategy.scope():
         layer = keras.layers.Dense(1, kernel_initializer="ones")
         model = keras.Sequential([keras.Input((3,)), layer])
-        model.compile("sgd", "mse")
+        model.compile("sgd", "mse", **options)
     model.fit(data, epochs=2, verbose=0, shuffle=False)
     return model.predict(X, batch_size=4, verbose=0)
 
@@ -36,11 +36,52 @@ class CardPrefetchTest(parameterized.TestCase):
 
     def test_slices_are_on_the_cards_before_the_step_asks(self):
         dataset = self.strategy.experimental_distribute_dataset(tf.data.Dataset.range(8).batch(5))
-        batches = list(dataset._uncut()._with_card_prefetch())
-        copies = [getattr(batch, card_prefetch._COPIES) for batch in batches]
+        batches = list(dataset._uncut().prefetch_to_devices())
+        copies = list(map(card_prefetch.copies, batches))
         values = [[copy.numpy().tolist() for copy in step] for step in copies]
         self.assertEqual(values, [[[0, 1, 2], [3, 4]], [[5, 6], [7]]])
         self.assertEqual([copy.device[-5:] for copy in copies[0]], CARDS)
+
+    @parameterized.parameters(True, False)
+    def test_a_custom_loop_gets_the_same_rows_ahead_of_time(self, from_function):
+        def listed(dataset):
+            return [[(v.numpy().tolist(), v.device) for v in batch.values] for batch in dataset]
+
+        numbers = tf.data.Dataset.range(11)
+        dataset = (
+            self.strategy.distribute_datasets_from_function(lambda _: numbers.batch(4))
+            if from_function
+            else self.strategy.experimental_distribute_dataset(numbers.batch(5))
+        )
+        ahead = dataset.prefetch_to_devices()
+        self.assertEqual(listed(ahead), listed(dataset))
+        self.assertIsInstance(iter(ahead)._iterators[0], card_prefetch.CardIterator)
+
+        @tf.function
+        def total(dataset):
+            return dataset.reduce(np.int64(0), lambda n, x: n + self.strategy.reduce("SUM", x, 0))
+
+        self.assertEqual(total(ahead), 55)
+
+    def test_what_a_prefetching_iterator_cannot_do_is_refused(self):
+        dataset = self.strategy.experimental_distribute_dataset(rows().batch(4))
+        path = self.create_tempdir().full_path + "/iterator"
+        tf.train.Checkpoint(iterator=iter(dataset)).write(path)
+        iterator = iter(dataset.prefetch_to_devices())
+        for misuse in (
+            lambda: tf.train.Checkpoint(iterator=iterator).write(path),
+            lambda: tf.train.Checkpoint(iterator=iterator).read(path),
+            lambda: tf.function(lambda given: next(given))(iterator),
+            tf.function(lambda: next(iterator)),
+        ):
+            with self.assertRaisesRegex(Exception, r"prefetch_to_devices\(\) cannot be"):
+                misuse()
+
+    def test_fit_in_a_graph_takes_a_dataset_that_prefetches(self):
+        dataset = self.strategy.experimental_distribute_dataset(rows().batch(5))
+        found = fitted(self.strategy, dataset.prefetch_to_devices(), steps_per_execution=3)
+        expected = fitted(tf.distribute.get_strategy(), rows().batch(5))
+        np.testing.assert_allclose(found, expected, atol=1e-5)
 
     @parameterized.parameters(5, 7)
     def test_global_batches_give_the_one_device_result(self, size):

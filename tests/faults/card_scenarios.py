@@ -88,6 +88,9 @@ def fits():
             model.fit(feed, epochs=2, verbose=0, shuffle=False)
         results.append(model.predict(x, batch_size=10, verbose=0))
     np.testing.assert_allclose(*results, atol=1e-5)
+    numbers = strategy.experimental_distribute_dataset(tf.data.Dataset.range(9).shuffle(9).batch(4))
+    seen = [strategy.gather(batch, 0) for batch in numbers.prefetch_to_devices()]
+    assert sorted(np.concatenate(seen)) == list(range(9))
 
 
 if __name__ == "__main__":
