@@ -1,5 +1,6 @@
 """Takes over the last part of an optimizer's `apply`, to fuse or shard the update."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Sequence
@@ -80,14 +81,30 @@ def update_all(
         for g, v in grads_and_vars
     ]
     updates = reducer.finish_sum_of(updates, but=lambda u: _is_sharded(u) and _is_dense(u))
-    whole = [each for each in updates if not _is_sharded(each)]
-    with _tf.record.stop_recording(), xla.left_alone():
-        fused.update(rule, [u for u in whole if _is_dense(u) and _can_fuse(u.variable)])
-        sharded.update(reducer.replica, rule, list(filter(_is_sharded, updates)), reducer.is_summed)
-    if rest := [u for u in whole if not (_is_dense(u) and _can_fuse(u.variable))]:
-        type(self)._apply_weight_decay(self, [each.variable for each in rest])
-        pairs = [(each.gradient, each.variable) for each in rest]
-        _with_scalars_read_once(original, self, distribution, pairs, rate)
+    passes = _without_repeats(updates)
+    if len(passes) > 1:  # Keras decays a variable as often as it is listed, before any update.
+        type(self)._apply_weight_decay(self, [each.variable for each in updates])
+        passes = [[each._replace(decays=False) for each in one_pass] for one_pass in passes]
+    for one_pass in passes:
+        whole = [each for each in one_pass if not _is_sharded(each)]
+        shards = [each for each in one_pass if _is_sharded(each)]
+        with _tf.record.stop_recording(), xla.left_alone():
+            fused.update(rule, [u for u in whole if _is_dense(u) and _can_fuse(u.variable)])
+            sharded.update(reducer.replica, rule, shards, reducer.is_summed)
+        if rest := [u for u in whole if not (_is_dense(u) and _can_fuse(u.variable))]:
+            type(self)._apply_weight_decay(self, [each.variable for each in rest if each.decays])
+            pairs = [(each.gradient, each.variable) for each in rest]
+            _with_scalars_read_once(original, self, distribution, pairs, rate)
+
+
+def _without_repeats(updates: Sequence[fused.Update]) -> list[list[fused.Update]]:
+    """Splits the updates into passes, so that a variable's second sees the result of its first."""
+    passes: dict[int, list[fused.Update]] = collections.defaultdict(list)
+    seen: collections.Counter[int] = collections.Counter()
+    for each in updates:
+        passes[seen[id(each.variable)]].append(each)
+        seen[id(each.variable)] += 1
+    return list(passes.values())
 
 
 def _is_sharded(update: fused.Update) -> bool:

@@ -38,7 +38,16 @@ def sharding(count=REPLICAS):
     return jobs.mirrored(count, shard_optimizer=True)
 
 
-def train(strategy, name, eager=False, scheduled=False, scaled=False, constrained=False, **options):
+def train(
+    strategy,
+    name,
+    eager=False,
+    scheduled=False,
+    scaled=False,
+    constrained=False,
+    repeated=False,
+    **options,
+):
     """Returns the weights and the optimizer's state after some steps with seeded gradients."""
     rng = np.random.default_rng(0)
     with strategy.scope():
@@ -60,7 +69,9 @@ def train(strategy, name, eager=False, scheduled=False, scaled=False, constraine
         sparse = tf.IndexedSlices(values[own], rows[own], tf.constant(SHAPES[-1]))
         if "loss_scale_factor" in options:  # Keras cannot divide a sparse gradient by it.
             sparse = tf.convert_to_tensor(sparse)
-        optimizer.apply([*(tf.reduce_sum(parts[own], 0) for parts in dense), sparse], weights)
+        grads = [*(tf.reduce_sum(parts[own], 0) for parts in dense), sparse]
+        positions = [*range(len(weights)), *([4, 1, 0, 3, 1] if repeated else [])]
+        optimizer.apply([grads[i] for i in positions], [weights[i] for i in positions])
 
     def step(*gradients):
         strategy.run(apply, gradients)
@@ -94,6 +105,11 @@ class UpdateTest(parameterized.TestCase):
 
     def test_eagerly(self):
         self.check("AdamW", eager=True)
+
+    @parameterized.parameters({"weight_decay": 0.3}, {"eager": True, "global_clipnorm": 2.0})
+    def test_a_variable_that_is_listed_twice(self, **options):
+        # As a tied embedding is in `encoder.trainable_weights + decoder.trainable_weights`.
+        self.check("AdamW", repeated=True, **options)
 
     def test_a_replica_keeps_its_part_of_the_state(self):
         _, optimizer = train(sharding(), "Adam")
