@@ -36,8 +36,8 @@ class Rollback:
         totals = [total for total in self._totals.values() if total is not None]
         self._variables, self._whole = [*variables, *totals], whole
         self._early: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self._all = _Keeper(self._variables)
-        self._kept: list[tuple[_Keeper, list[tf.Tensor] | None]] | None = None
+        self._all = _VariableSet(self._variables)
+        self._kept: list[tuple[_VariableSet, list[tf.Tensor] | None]] | None = None
 
     def begin_step(self) -> None:
         self._kept = [(self._all, self._all.read())] if self._whole else []
@@ -48,10 +48,10 @@ class Rollback:
     def undo(self) -> bool:
         """Takes back the step in progress, if any. Returns False if too little was kept."""
         kept, self._kept = self._kept or [], None
-        for keeper, values in reversed(kept):
+        for variables, values in reversed(kept):
             if values is None:
                 return False
-            keeper.assign(values)
+            variables.assign(values)
         return True
 
     def note_trace(self) -> None:
@@ -84,14 +84,14 @@ class Rollback:
     def _before_call(self, function: Any) -> None:
         if self._kept is None or self._whole or not tf.executing_eagerly():
             return
-        if (keeper := self._early.get(function.graph)) is None:
+        if (early := self._early.get(function.graph)) is None:
             handles = early_writes(function.graph)
-            early = [v for v in self._variables if id(_components(v)[0].handle) in handles]
-            keeper = self._early[function.graph] = _Keeper(early)
-        self._kept.append((keeper, keeper.read()))
+            written = [v for v in self._variables if id(_components(v)[0].handle) in handles]
+            early = self._early[function.graph] = _VariableSet(written)
+        self._kept.append((early, early.read()))
 
 
-class _Keeper:
+class _VariableSet:
     """Reads and sets the variables whose components are alike."""
 
     def __init__(self, variables: Sequence[Any]) -> None:

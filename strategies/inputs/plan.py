@@ -94,7 +94,7 @@ def _check_repeatable(stage: Any) -> None:
         raise IndivisibleError(f"it has a {kind} stage")
     if kind != "Shuffle" and (stages.is_random(stage) or stages.calls_python(stage)):
         raise IndivisibleError(
-            f"its {kind} stage draws random numbers or calls Python before the batches are settled"
+            f"its {kind} stage draws random numbers or calls Python before the batches are formed"
         )
 
 
