@@ -1,6 +1,5 @@
 """What the mirrored and multi-worker strategies have in common."""
 
-import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -44,8 +43,8 @@ class SynchronousStrategy(tf.distribute.Strategy):
         self._sync_batch_norm = sync_batch_norm
         self._shard_optimizer = shard_optimizer
         local = device_names.resolve_devices(devices)
-        mine = json.dumps([local, device_names.cards(local)]).encode()
-        members, cards = zip(*map(json.loads, workers.gather_bytes("start-up", mine)), strict=True)
+        mine = [local, device_names.cards(local)]
+        members, cards = zip(*workers.gather_json("start-up", mine), strict=True)
         all_cards = [card for on_worker in cards for card in on_worker]
         algorithm = choose_algorithm(
             cross_device_ops,

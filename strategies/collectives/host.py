@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -159,6 +160,10 @@ class Workers:
         with self.exchange(name) as transport:
             rows = encoding.gather_bytes(transport, np.frombuffer(data, np.uint8))
         return [row.tobytes() for row in rows]
+
+    def gather_json(self, name: str, value: Any) -> list[Any]:
+        """Returns every worker's `value`, which travels as JSON."""
+        return list(map(json.loads, self.gather_bytes(name, json.dumps(value).encode())))
 
     def broadcast_arrays(
         self, name: str, arrays: Sequence[np.ndarray], root: int = 0

@@ -1,7 +1,6 @@
 """What the workers tell each other about a pipeline before they start to read it."""
 
 import dataclasses
-import json
 import os
 import secrets
 from collections.abc import Sequence
@@ -39,7 +38,8 @@ def agree(chain: Sequence[Any], names: Sequence[bytes], workers: Workers) -> Agr
         "filled": [i for i, s in enumerate(chain) if stages.is_filled(stages.cache_file(s))],
     }
     # Workers with unlike stages then stop with both lists of them.
-    everyone = gather(workers, f"a dataset of {', '.join(map(stages.kind, chain))}", mine)
+    kinds = ", ".join(map(stages.kind, chain))
+    everyone = workers.gather_json(f"the start of a dataset of {kinds}", mine)
     chief, places = everyone[0], {key: place for place, key in enumerate(keys)}
     reordered = keys != chief["keys"] and sorted(keys) == sorted(chief["keys"])
     return Agreement(
@@ -48,12 +48,6 @@ def agree(chain: Sequence[Any], names: Sequence[bytes], workers: Workers) -> Agr
         seeds=dict(chief["seeds"]),
         filled=frozenset(set.intersection(*(set(each["filled"]) for each in everyone))),
     )
-
-
-def gather(workers: Workers, what: str, value: Any) -> list[Any]:
-    """Returns every worker's `value`, which travels as JSON."""
-    rows = workers.gather_bytes(f"the start of {what}", json.dumps(value).encode())
-    return [json.loads(row) for row in rows]
 
 
 def file_keys(names: Sequence[bytes]) -> list[str]:

@@ -155,7 +155,9 @@ def _by_file(
     @functools.cache
     def choose() -> str:
         keys = agreement.file_keys(pipeline.listed_files())
-        digests = agreement.gather(workers, "a list of files", zlib.crc32(ascii(keys).encode()))
+        digests = workers.gather_json(
+            "the start of a list of files", zlib.crc32(ascii(keys).encode())
+        )
         for worker, digest in enumerate(digests):
             if digest != digests[0]:
                 raise sharding.unlike_lists(worker)

@@ -1,6 +1,5 @@
 """Keeps the workers on one model through `fit`, whatever each one's callbacks do."""
 
-import json
 import weakref
 import zlib
 from typing import Any
@@ -39,7 +38,12 @@ def synchronize(workers: Workers, model: keras.Model, training: bool, root: int 
     """Gives all workers `root`'s weights and, for `training`, its optimizers' state."""
     optimizers = optimizers_of(model) if training else []
     if training:
-        _check_settings(workers, optimizers)
+        settings = {
+            f"{name} of optimizer {index}" if index else f"optimizer's {name}": value
+            for index, optimizer in enumerate(optimizers)
+            for name, value in _settings(optimizer).items()
+        }
+        agreement.check_settings(workers.gather_json("the comparison of optimizers", settings))
     variables = _mirrored([v for owner in (model, *optimizers) for v in owner.variables])
     unlike = agreement.synchronize(workers, [variable._value for variable in variables], root)
     # The chief's callbacks may set a rate, or draw random numbers, with nothing amiss.
@@ -70,20 +74,6 @@ def _settings(owner: Any) -> dict[str, Any]:
 
 def _is_plain(value: Any) -> bool:
     return all(isinstance(v, (int, float, str, type(None))) for v in keras.tree.flatten(value))
-
-
-def _check_settings(workers: Workers, optimizers: list[keras.Optimizer]) -> None:
-    own = {f"{i} {k}": v for i, o in enumerate(optimizers) for k, v in _settings(o).items()}
-    rows = workers.gather_bytes("the comparison of optimizers", json.dumps(own).encode())
-    chiefs = json.loads(rows[0])
-    for worker, theirs in enumerate(map(json.loads, rows)):
-        for key in chiefs | theirs:
-            if chiefs.get(key) != theirs.get(key):
-                raise ValueError(
-                    f"The optimizer's {key.partition(' ')[2]} is {chiefs.get(key, 'not set')} on "
-                    f"worker 0 and {theirs.get(key, 'not set')} on worker {worker}, so they would "
-                    "train different models. Give every worker the same optimizer."
-                )
 
 
 class Agreement(keras.callbacks.Callback):

@@ -172,20 +172,21 @@ def newest(workers: Workers, callbacks: list[Callback]) -> Iterator[Backup | Non
         _mend(each, workers.timeout)
     callback = max(callbacks, key=lambda each: _progress(_metadata(each)), default=None)
     own = None if callback is None else _metadata(callback)
-    rows = workers.gather_bytes("BackupAndRestore", json.dumps(own).encode())
-    root = max(range(workers.size), key=lambda worker: _progress(json.loads(rows[worker])))
-    if (metadata := json.loads(rows[root])) is None:
+    rows = workers.gather_json("BackupAndRestore", own)
+    root = max(range(workers.size), key=lambda worker: _progress(rows[worker]))
+    if (metadata := rows[root]) is None:
         yield None
         return
     path = "" if callback is None else callback._weights_path
+    differ = any(row != metadata for row in rows)
     with contextlib.ExitStack() as stack:
-        if len(set(rows)) > 1 or not atomic_writes.is_local(path):
+        if differ or not atomic_writes.is_local(path):
             content = b""
-            if rows[workers.index] == rows[root]:
+            if rows[workers.index] == metadata:
                 with tf.io.gfile.GFile(path, "rb") as file:
                     content = file.read()
             data = np.frombuffer(content, np.uint8)
-            if len(set(rows)) > 1:
+            if differ:
                 (data,) = workers.broadcast_arrays("backup", [data], root)
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="tfdist-"))
             data.tofile(path := os.path.join(scratch, _NEXT_WEIGHTS))

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -39,8 +38,8 @@ def shared(
         (c, name) for c in callbacks for kind, name in _LOG_PATHS.items() if isinstance(c, kind)
     ]
     paths = [os.path.abspath(getattr(callback, name)) for callback, name in logs]
-    mine = json.dumps([paths, any(isinstance(c, backup.Callback) for c in callbacks)]).encode()
-    plans = [json.loads(row) for row in workers.gather_bytes("the comparison of callbacks", mine)]
+    mine = [paths, any(isinstance(c, backup.Callback) for c in callbacks)]
+    plans = workers.gather_json("the comparison of callbacks", mine)
     resumes = is_fit and any(backs_up for _, backs_up in plans)
     taken = {path for theirs, _ in plans[: workers.index] for path in theirs}
     with contextlib.ExitStack() as stack:

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import json
 import os
 import secrets
 import signal
@@ -39,8 +38,7 @@ def backed_up(workers: Workers, call: inspect.BoundArguments, given: list[Any]) 
     with contextlib.ExitStack() as stack:
         found = stack.enter_context(backup.newest(workers, backups))
         keys = [key for key, _, _ in backup_state.stateful(given)]
-        mine = json.dumps([keys, secrets.randbits(62) + 1]).encode()
-        rows = [json.loads(row) for row in workers.gather_bytes("the start of backups", mine)]
+        rows = workers.gather_json("the start of backups", [keys, secrets.randbits(62) + 1])
         run = found.metadata.get("run", rows[0][1]) if found else rows[0][1]
         call.arguments["x"] = _pinned(call.arguments.get("x"), run, workers)
         if model.built:  # All must create the same variables, with or without a folder.
@@ -115,13 +113,13 @@ def _terminate(
     progress.broadcast_callback_states()
     progress.write(backups, is_last=True)
     folders = [os.fspath(callback.backup_dir) for callback in backups]
-    rows = workers.gather_bytes("the backup after SIGTERM", json.dumps(folders).encode())
+    rows = workers.gather_json("the backup after SIGTERM", folders)
     if workers.index == 0 or not reports.launcher_folder():
         logger.warning(
             "Stopped by SIGTERM %s, and backed up in %r. To resume, run the same script again, on "
             "any number of workers.",
             progress.describe(),
-            (folders or max(map(json.loads, rows)))[0],
+            (folders or max(rows))[0],
         )
     workers.flags.signalled = workers.flags.any_signalled = False
     sigterm.close(is_handled=True)

@@ -1,7 +1,6 @@
 """Gives a step its batch in the global view: from a whole batch, or from each replica's own."""
 
 import itertools
-import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -138,8 +137,8 @@ def compare(communicator: Communicator, element: Any) -> OwnBatches:
     workers = communicator.workers
     batches = [select_replica(index, element) for index in range(len(communicator.devices))]
     mine = [[_shape(leaf) for leaf in tensors_with_rows(batch)] for batch in batches]
-    by_worker = workers.gather_bytes("the shapes of the batch", json.dumps(mine).encode())
-    shapes = [replica for worker in by_worker for replica in json.loads(worker)]
+    by_worker = workers.gather_json("the shapes of the batch", mine)
+    shapes = [replica for worker in by_worker for replica in worker]
     empty = [not any(shape[0] for shape in replica) for replica in shapes]
     if any(empty) and not all(empty):
         copy = _copy_from(communicator, batches, empty.index(False))

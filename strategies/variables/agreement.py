@@ -2,7 +2,7 @@
 
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,6 +85,19 @@ def synchronize(
         mine = bytes(take_from(workers, [variables[position] for position in unlike], root))
     by_worker = np.array(list(map(list, workers.gather_bytes("the unlike variables", mine))))
     return [(p, int(c.argmax())) for p, c in zip(unlike, by_worker.T, strict=True) if c.any()]
+
+
+def check_settings(by_worker: Sequence[Mapping[str, str]]) -> None:
+    """Raises with the name of the first setting in which a worker differs from the chief."""
+    chiefs = by_worker[0]
+    for worker, theirs in enumerate(by_worker):
+        for name in (*chiefs, *theirs):
+            if chiefs.get(name) != theirs.get(name):
+                raise ValueError(
+                    f"The {name} is {chiefs.get(name, 'not set')} on worker 0 and "
+                    f"{theirs.get(name, 'not set')} on worker {worker}, so they would train "
+                    "different models. Make it the same on every worker."
+                )
 
 
 class DriftCheck:

@@ -1,6 +1,5 @@
 """Keeps the workers on one model through `fit`, whatever each one's callbacks do."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,8 +78,8 @@ class Agreement(tf_keras.callbacks.Callback):
         each_step = any(callback._implements_train_batch_hooks() for callback in callbacks)
         settings = {k: v for each in _optimizers(model) for k, v in _settings(each).items()}
         settings["use of BackupAndRestore"] = str(backups)
-        rows = self._gather("the start of fit", [each_step, settings])
-        _check_alike([settings for _, settings in rows])
+        rows = self._workers.gather_json("the start of fit", [each_step, settings])
+        agreement.check_settings([settings for _, settings in rows])
         self._each_step = any(each_step for each_step, _ in rows)
 
     def _implements_train_batch_hooks(self) -> bool:
@@ -105,20 +104,7 @@ class Agreement(tf_keras.callbacks.Callback):
         synchronize(self.model, training=True)
 
     def _stop_together(self) -> None:
-        stops = self._gather("whether to stop training", bool(self.model.stop_training))
+        stops = self._workers.gather_json(
+            "whether to stop training", bool(self.model.stop_training)
+        )
         self.model.stop_training = any(stops)
-
-    def _gather(self, name: str, value: Any) -> list[Any]:
-        return list(map(json.loads, self._workers.gather_bytes(name, json.dumps(value).encode())))
-
-
-def _check_alike(by_worker: list[dict[str, str]]) -> None:
-    chiefs = by_worker[0]
-    for worker, theirs in enumerate(by_worker):
-        for key in chiefs | theirs:
-            if chiefs.get(key) != theirs.get(key):
-                raise ValueError(
-                    f"The {key} is {chiefs.get(key, 'not set')} on worker 0 and "
-                    f"{theirs.get(key, 'not set')} on worker {worker}, so they would not train "
-                    "one model. Make it the same on every worker."
-                )

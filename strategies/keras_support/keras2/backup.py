@@ -1,7 +1,6 @@
 """Lets `BackupAndRestore` work under our strategies, with or without a shared disk."""
 
 import contextlib
-import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -43,12 +42,12 @@ def _copy_of_chiefs(workers: Workers, folder: str) -> Iterator[str]:
     is_chief, source = workers.index == 0, os.path.join(folder, "chief")
     paths = tf.io.gfile.glob(os.path.join(source, "*")) if is_chief and workers.size > 1 else []
     names = [os.path.basename(path) for path in paths if not tf.io.gfile.isdir(path)]
-    listing = workers.gather_bytes("the list of a backup's files", json.dumps(names).encode())
+    listing = workers.gather_json("the list of a backup's files", names)
     with contextlib.ExitStack() as stack:
         if not is_chief:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tfdist-"))
             os.mkdir(os.path.join(folder, "chief"))
-        for name in json.loads(listing[0]):
+        for name in listing[0]:
             path, data = os.path.join(folder, "chief", name), b""
             if is_chief:
                 with tf.io.gfile.GFile(path, "rb") as file:
