@@ -16,7 +16,8 @@ from strategies.partitioning import regions, wrappers
 from strategies.partitioning.view import GlobalView, current_view
 from strategies.runtime.patching import Wrapper
 
-# By the least rank of an input that has a batch axis.
+# By the least rank of an input that has a batch axis. Equalization takes one histogram of the whole
+# batch, so neither it nor AugMix and RandAugment, which call it, belong here.
 _LAYERS = {
     1: "AlphaDropout Dropout Embedding GaussianDropout GaussianNoise HashedCrossing Hashing "
     "IntegerLookup StringLookup TextVectorization",
@@ -26,9 +27,9 @@ _LAYERS = {
     "Conv1DTranspose Cropping1D DepthwiseConv1D GRU GroupedQueryAttention LSTM MaxPooling1D "
     "MultiHeadAttention RNN STFTSpectrogram SeparableConv1D SimpleRNN SpatialDropout1D "
     "TimeDistributed UpSampling1D ZeroPadding1D",
-    4: "AdaptiveAveragePooling2D AdaptiveMaxPooling2D AugMix AutoContrast AveragePooling2D "
+    4: "AdaptiveAveragePooling2D AdaptiveMaxPooling2D AutoContrast AveragePooling2D "
     "CenterCrop ContrastLimitedAdaptiveHistogramEqualization Conv2D Conv2DTranspose ConvLSTM1D "
-    "Cropping2D DepthwiseConv2D Equalization MaxPooling2D RandAugment RandomBrightness "
+    "Cropping2D DepthwiseConv2D MaxPooling2D RandomBrightness "
     "RandomColorDegeneration RandomColorJitter RandomContrast RandomCrop RandomElasticTransform "
     "RandomErasing RandomFlip RandomGaussianBlur RandomGrayscale RandomHue RandomInvert "
     "RandomPerspective RandomPosterization RandomRotation RandomSaturation RandomSharpness "

@@ -157,8 +157,11 @@ class LayerTest(parameterized.TestCase):
     )
     def test_a_listed_layer_keeps_rows_apart(self, kind):
         """While it trains, with its seeds held still, other rows must not change the first."""
+        keras.utils.set_random_seed(0)
         layer, shape = listed_layer(kind)
         x = np.random.default_rng(0).uniform(size=(3, *shape)).astype("float32")
+        if "image_preprocessing" in kind.__module__:
+            x *= 255  # Values under 1 would all fall in the first bin of a histogram.
         if kind.__name__ in ("CategoryEncoding", "Embedding", "Hashing", "IntegerLookup"):
             x = (3 * x).astype("int32")
         training = kind is not layers.BatchNormalization
@@ -201,12 +204,16 @@ class LayerTest(parameterized.TestCase):
 
         jobs.assert_same(result(jobs.mirrored(3)), result(tf.distribute.get_strategy()))
 
-    @parameterized.parameters(name for name in ("CutMix", "MixUp", "Mosaic") if name in LAYERS)
+    @parameterized.parameters(
+        name for name in ("CutMix", "Equalization", "MixUp", "Mosaic") if name in LAYERS
+    )
     def test_augmentation_that_mixes_images(self, name):
+        options = {"bins": 8, "value_range": (0, 1)} if name == "Equalization" else {"seed": 1}
+
         class Mixer(keras.Model):
             def __init__(self):
                 super().__init__()
-                self.mix = LAYERS[name](seed=1)
+                self.mix = LAYERS[name](**options)
 
             def call(self, images):
                 return self.mix(images, training=True)
