@@ -1,7 +1,6 @@
 """Gives every rank the values that rank 0 has."""
 
 import collections
-import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -85,8 +84,8 @@ def _sync(caller: str, comm: Any, find: Callable[[], list[tf.Variable]], by_name
     ]
 
     def check() -> None:
-        reports = ranks.gather_bytes(caller, json.dumps([problem, labels]).encode())
-        problems, labels_by_rank = zip(*map(json.loads, reports), strict=True)
+        reports = ranks.gather_json(caller, [problem, labels])
+        problems, labels_by_rank = zip(*reports, strict=True)
         raise_problems(caller, problems)
         _require_alike(caller, labels_by_rank)
 
