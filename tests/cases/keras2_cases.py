@@ -178,4 +178,8 @@ def case_unlike_optimizers_are_refused(strategy):
     if getattr(strategy, "num_workers", 1) > 1:
         with np.testing.assert_raises_regex(ValueError, "SGD.momentum is 0.5 on worker 0 and 0.0"):
             fit(model, X, Y)
+        with strategy.scope():  # As in a GAN, a second of its class must not hide the first.
+            model.second_optimizer = keras.optimizers.SGD()
+        with np.testing.assert_raises_regex(ValueError, "SGD.momentum is 0.5 on worker 0 and 0.0"):
+            fit(model, X, Y)
     return {}

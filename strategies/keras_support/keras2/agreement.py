@@ -76,7 +76,11 @@ class Agreement(tf_keras.callbacks.Callback):
         self._rates = _rates(model)
         backups = any(isinstance(c, tf_keras.callbacks.BackupAndRestore) for c in callbacks)
         each_step = any(callback._implements_train_batch_hooks() for callback in callbacks)
-        settings = {k: v for each in _optimizers(model) for k, v in _settings(each).items()}
+        settings = {
+            f"{name} of optimizer {index}" if index else name: value
+            for index, optimizer in enumerate(_optimizers(model))
+            for name, value in _settings(optimizer).items()
+        }
         settings["use of BackupAndRestore"] = str(backups)
         rows = self._workers.gather_json("the start of fit", [each_step, settings])
         agreement.check_settings([settings for _, settings in rows])
