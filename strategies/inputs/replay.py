@@ -67,33 +67,45 @@ def pinned(dataset: tf.data.Dataset, seed: int, anew: bool = False) -> tf.data.D
         seed: What the new seeds follow from.
         anew: Whether seeded shuffles start again from their first orders too.
     """
-    serials = itertools.count(1)
+    serials, copies, kept = itertools.count(1), dict[int, Any](), _kept(dataset, frozenset())
 
-    def visit(given: Any, later: frozenset[str]) -> Any:
+    def visit(given: Any) -> Any:
         stage = stages.unwrapped(given)
-        kind, old = stages.kind(stage), stage._inputs()
-        if kind not in {*stages.REPEATABLE, *_OPS} or stages.is_filled(stages.cache_file(stage)):
+        if id(stage) in kept:
             return given
-        new = [visit(source, later | {kind}) for source in old]
-        changes: dict[str, Any] = {}
-        if _has_seeds(stage) and not is_seeded(stage):
-            keeps_order = not stages.reshuffles(stage) or "Cache" in later
-            if kind == "Shuffle" and keeps_order and later & _SPLITS:
-                return given
-            seeds = tf.constant([seed, next(serials)], tf.int64)
-            changes = {"seed": seeds[0], "seed2": seeds[1]}
-        elif getattr(stage, "_deterministic", None) == "false":
-            changes = {"deterministic": "true"}
-        if changes or (anew and _has_seeds(stage)) or list(map(id, old)) != list(map(id, new)):
-            return _copy(stage, new, changes)
-        return given
+        if id(stage) not in copies:  # Branches that share a stage must share its copy too.
+            old = stage._inputs()
+            new, changes = list(map(visit, old)), dict[str, Any]()
+            if _has_seeds(stage) and not is_seeded(stage):
+                seeds = tf.constant([seed, next(serials)], tf.int64)
+                changes = {"seed": seeds[0], "seed2": seeds[1]}
+            elif getattr(stage, "_deterministic", None) == "false":
+                changes = {"deterministic": "true"}
+            differs = changes or (anew and _has_seeds(stage)) or [*map(id, old)] != [*map(id, new)]
+            copies[id(stage)] = _copy(stage, new, changes) if differs else None
+        return given if copies[id(stage)] is None else copies[id(stage)]
 
-    result = visit(dataset, frozenset())
+    result = visit(dataset)
     if dataset.options().deterministic is False:
         options = tf.data.Options()
         options.deterministic = True
         result = result.with_options(options)
     return result
+
+
+def _kept(dataset: Any, later: frozenset[str]) -> set[int]:
+    """Returns the ids of the stages that must not be copied for any of their consumers."""
+    stage = stages.unwrapped(dataset)
+    kind = stages.kind(stage)
+    keeps_order = not stages.reshuffles(stage) or "Cache" in later
+    splits = kind == "Shuffle" and not is_seeded(stage) and keeps_order and later & _SPLITS
+    if (
+        splits
+        or kind not in {*stages.REPEATABLE, *_OPS}
+        or stages.is_filled(stages.cache_file(stage))
+    ):
+        return set(map(id, stages.walk(stage)))
+    return set().union(*(_kept(source, later | {kind}) for source in stage._inputs()))
 
 
 def _has_seeds(stage: Any) -> bool:

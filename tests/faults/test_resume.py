@@ -69,6 +69,22 @@ class OneWorkerTest(ResumeTestCase):
         with self.assertNoLogs(logger):
             self.assert_resumed(self.fit(data), data, [2, 2])
 
+    @parameterized.named_parameters(
+        ("maps", lambda rows: rows.map(lambda x: x)),
+        ("a_scan", lambda rows: rows.scan(0, lambda state, x: (state, x))),
+    )
+    def test_branches_of_one_shuffle_keep_rows_with_their_labels(self, branch):
+        tf.random.set_seed(None)
+        rows = programs.rows().shuffle(programs.ROWS, reshuffle_each_iteration=False)
+        pairs = tf.data.Dataset.zip(branch(rows), rows.map(lambda x: x)).batch(4)
+        with jobs.mirrored(1).scope():
+            dense = keras.layers.Dense(1, kernel_initializer="ones")
+            model = keras.Sequential([keras.Input((1,)), dense])
+            model.compile(keras.optimizers.SGD(0.0), "mse")
+        backup = keras.callbacks.BackupAndRestore(f"{self.shared}/backup")
+        history = model.fit(pairs, shuffle=False, verbose=0, callbacks=[backup]).history
+        self.assertEqual(history["loss"], [0.0])
+
     def test_input_that_cannot_be_replayed(self):
         self.stop("hidden", at=(1, 1))
         with self.assertLogs(logger) as logs:
