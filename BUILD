@@ -35,8 +35,8 @@ py_library(
 
 py_binary(
     name = "tfdist",
-    srcs = ["strategies/launcher/__main__.py"],
-    main = "strategies/launcher/__main__.py",
+    srcs = ["strategies/cli/__main__.py"],
+    main = "strategies/cli/__main__.py",
     deps = [":strategies_lib"],
 )
 

@@ -118,7 +118,7 @@ def run(attempt: Attempt, folder: str) -> list[Event]:
     """Returns the attempt's events. Exits if it hangs, or ends in another way than it should."""
     events, log = Path(folder, "events"), Path(folder, "log")
     events.write_text("")
-    command = [sys.executable, "-m", "strategies.launcher", "run", "-n", str(attempt.workers)]
+    command = [sys.executable, "-m", "strategies.cli", "run", "-n", str(attempt.workers)]
     command += ["--transport", attempt.transport, os.path.abspath(__file__)]
     command += ["--worker", json.dumps(dataclasses.asdict(attempt))]
     with log.open("w") as output:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from strategies.launcher.hosts import free_loopback_addresses
+from strategies.cli.run.hosts import free_loopback_addresses
 from strategies.runtime import allocator
 
 WORKER = str(Path(__file__).with_name("worker.py"))

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from strategies import mpi
+    from strategies.cli.launch import launch
     from strategies.collectives.cross_device_ops import (
         HierarchicalCopyAllReduce,
         NcclAllReduce,
         ReductionToOneDevice,
     )
-    from strategies.launcher.launch import launch
     from strategies.mirrored import MirroredStrategy
     from strategies.multi_worker import MultiWorkerMirroredStrategy
     from strategies.one_device import OneDeviceStrategy
@@ -42,7 +42,7 @@ _MODULES = {
     "OneDeviceStrategy": "one_device",
     "ReductionToOneDevice": "collectives.cross_device_ops",
     "TPUStrategy": "tpu",
-    "launch": "launcher.launch",
+    "launch": "cli.launch",
     "moments": "replicas.moments",
     "per_replica": "partitioning.wrappers",
     "whole_batch": "partitioning.wrappers",

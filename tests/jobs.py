@@ -52,7 +52,7 @@ def on_one_device(name):
 def launch(arguments, deadline=DEADLINE, **options):
     """Runs `tfdist ARGUMENTS`, whose workers end with it."""
     environment = {**os.environ, "PYTHONPATH": f"{os.environ['PYTHONPATH']}{os.pathsep}{TESTS}"}
-    command = [sys.executable, "-m", "strategies.launcher", *map(str, arguments)]
+    command = [sys.executable, "-m", "strategies.cli", *map(str, arguments)]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=environment, text=True, **pipes, **options) as process:
         try:

@@ -1,4 +1,4 @@
-"""Leaves reports for `tfdist run`, if it started this worker. `launcher/evidence.py` reads them."""
+"""Leaves reports for `tfdist run`, if it started this worker. `cli/run/evidence.py` reads them."""
 
 import contextlib
 import json

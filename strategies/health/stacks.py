@@ -10,7 +10,7 @@ HEADING = "The stack of worker"
 _MOST_FRAMES = 12
 _MOST_THREADS = 3
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_LAUNCHER = os.path.join(_PACKAGE, "launcher", "")
+_LAUNCHER = os.path.join(_PACKAGE, "cli", "")
 _LIBRARIES = (
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
     *(_PACKAGE + os.sep, os.path.join(os.path.dirname(_PACKAGE), "tfdist_values", "")),

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from absl.testing import parameterized
 
+from strategies.cli.run.mpiexec import find_mpiexec
 from strategies.cluster import slurm
 from strategies.cluster.discovery import discover
 from strategies.cluster.membership import Membership
-from strategies.launcher.mpiexec import find_mpiexec
 
 ROOT = Path(__file__).resolve().parents[2]
 TF_CONFIG = {

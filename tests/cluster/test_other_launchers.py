@@ -7,8 +7,8 @@ import sys
 
 from absl.testing import parameterized
 
+from strategies.cli.run.mpiexec import find_mpiexec
 from strategies.cluster.discovery import discover
-from strategies.launcher.mpiexec import find_mpiexec
 
 ONE_TASK = json.dumps(
     {"cluster": {"worker": ["127.0.0.1:2222"]}, "task": {"type": "worker", "index": 0}}

@@ -98,7 +98,7 @@ class RealClusterTest(parameterized.TestCase):
     @parameterized.named_parameters(("directly", "1"), ("over_grpc", "0"))
     def test_two_hosts(self, direct):
         hosts = ",".join(f"{address}:2222" for address in ADDRESSES)
-        run = [sys.executable, "-m", "strategies.launcher", "run", "-n", "1", "--hosts", hosts]
+        run = [sys.executable, "-m", "strategies.cli", "run", "-n", "1", "--hosts", hosts]
         launchers = [
             ["ip", "netns", "exec", name, *run, "--node-rank", str(rank)]
             for rank, name in enumerate(self.two_hosts())

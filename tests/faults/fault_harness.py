@@ -16,8 +16,8 @@ from pathlib import Path
 
 from absl.testing import parameterized
 
-from strategies.launcher.hosts import free_loopback_addresses
-from strategies.launcher.mpiexec import find_mpiexec
+from strategies.cli.run.hosts import free_loopback_addresses
+from strategies.cli.run.mpiexec import find_mpiexec
 
 DEADLINE = 90
 # "grpc" is the collective transport as it runs behind a firewall.
@@ -63,9 +63,7 @@ class Job:
         command = [_FORKSERVER, "run", _forkserver(), script, scenario, json.dumps(arguments)]
         if tfdist is not None:
             options = ["-n", str(workers), "--transport", transport, *tfdist]
-            self._start(
-                [sys.executable, "-m", "strategies.launcher", "run", *options, *command], env
-            )
+            self._start([sys.executable, "-m", "strategies.cli", "run", *options, *command], env)
         elif transport == "mpi":
             self._start(_mpiexec().command(workers, [sys.executable, "-S", *command]), env)
         else:

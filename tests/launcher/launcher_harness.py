@@ -12,7 +12,7 @@ import psutil
 from absl.testing import parameterized
 
 DEADLINE = 60
-TFDIST = [sys.executable, "-m", "strategies.launcher"]
+TFDIST = [sys.executable, "-m", "strategies.cli"]
 # The prefix of an Open MPI installation, to test beside the MPI that mpi4py finds by itself.
 OPEN_MPI = os.environ.get("TFDIST_TEST_OPEN_MPI")
 LAUNCHES = ("collective", "mpi", "openmpi")

@@ -7,8 +7,8 @@ import numpy as np
 from absl.testing import parameterized
 from launcher_harness import TFDIST, LauncherTestCase
 
-from strategies.launcher.check import comparison
-from strategies.launcher.check.records import Records, Update
+from strategies.cli.check import comparison
+from strategies.cli.check.records import Records, Update
 
 SCRIPT = str(Path(__file__).with_name("checked_script.py"))
 STEP = Update(["kernel", "bias"], [np.array([3.0, 4.0]), np.array([1.0])], [2.0, 0.0], 0.1)

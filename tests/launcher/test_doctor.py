@@ -22,6 +22,6 @@ class DoctorTest(LauncherTestCase):
         result = self.finish(self.start([*TFDIST, "doctor", "--timeout", "0.5"]))
         self.assertEqual(result.returncode, 1)
         self.assertRegex(result.stdout, "cluster +FAILED: .*TF_CONFIG.*double quotes")
-        self.assertRegex(result.stdout, r"collective +FAILED: .*no answer in 0.5 s.*\n +To mend")
+        self.assertRegex(result.stdout, r"collective +FAILED: .*no answer in 0.5 s.*\n +To fix")
         self.assertRegex(result.stdout, "mpi +FAILED: .*pip install mpi4py")
         self.wait_until(lambda: not self.survivors())

@@ -8,8 +8,8 @@ import psutil
 from absl.testing import parameterized
 from launcher_harness import LAUNCHES, LauncherTestCase
 
-from strategies.launcher import root_cause
-from strategies.launcher.evidence import Evidence, Exit, Report
+from strategies.cli.run import root_cause
+from strategies.cli.run.evidence import Evidence, Exit, Report
 
 START_A_DAEMON = """
     daemon = "import os, time; os.setsid(); os.fork() or time.sleep(120)"

@@ -7,7 +7,7 @@ import sys
 from absl.testing import parameterized
 from launcher_harness import LAUNCHES, TFDIST, LauncherTestCase
 
-from strategies.launcher import hosts, resources
+from strategies.cli.run import hosts, resources
 
 ALL_REDUCE = """
     from mpi4py import MPI

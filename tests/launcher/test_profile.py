@@ -5,7 +5,7 @@ import re
 
 from launcher_harness import LauncherTestCase
 
-from strategies.launcher import time_report
+from strategies.cli import profile
 
 SLOW_INPUT_THEN_STUCK = """
     import keras, numpy as np, tensorflow as tf
@@ -82,9 +82,9 @@ class ProfileTest(LauncherTestCase):
                 spans.append(["input", start, start + 1, ""])
                 spans.append(["exchanging", start + 1 + arrival, start + 9, "sum"])
                 spans.append(["computing", start, start + 10, ""])
-            path = time_report.spans_path(self.folder, worker)
+            path = profile.spans_path(self.folder, worker)
             path.write_text("".join(f"{json.dumps(span)}\n" for span in spans) + '["cut sho')
-        lines = time_report.report(self.folder, [0, 1]).splitlines()
+        lines = profile.report(self.folder, [0, 1]).splitlines()
         self.assertEqual(lines[2].split()[1::2], ["1.000", "2.000", "1.000", "6.000", "0.000"])
         self.assertEqual(lines[3].split()[1::2], ["1.000", "8.000", "1.000", "0.000", "0.000"])
         self.assertRegex(lines[4], "worker 1: .* 6.00 s more than they do computing")

@@ -30,7 +30,7 @@ class JobTest(parameterized.TestCase):
     @unittest.skipUnless(importlib.util.find_spec("gymnasium"), "needs gymnasium")
     def test_example_learns_over_tensorflows_collectives(self):
         example = mpi_jobs.ROOT / "examples" / "policy_gradient.py"
-        launcher = [sys.executable, "-m", "strategies.launcher", "run", "-n", 2]
+        launcher = [sys.executable, "-m", "strategies.cli", "run", "-n", 2]
         status, output = mpi_jobs.run(*launcher, "--transport=collective", example, "--epochs=8")
         self.assertEqual(status, 0, output)
         returns = [float(r) for r in re.findall(r"mean return (\S+) in 32 episodes", output)]

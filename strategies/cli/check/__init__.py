@@ -8,9 +8,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from strategies.launcher import run
-from strategies.launcher.check import comparison
-from strategies.launcher.check.records import Records
+from strategies.cli.check import comparison
+from strategies.cli.check.records import Records
+from strategies.cli.run import command as run
 
 SAME, DIFFERENT, CANNOT_TELL = 0, 1, 2
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 3e-2
@@ -104,7 +104,7 @@ def _rule_out_randomness(options: argparse.Namespace, alone: Records, tolerance:
 def _record(options: argparse.Namespace, where: str, alone: bool) -> Records:
     print(f"tfdist: running {options.steps} step(s) {where}.", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="tfdist-") as folder:
-        command = [sys.executable, "-m", "strategies.launcher", "run"]
+        command = [sys.executable, "-m", "strategies.cli", "run"]
         command += ["-n", str(1 if alone else options.n)]
         command += ["--transport", options.transport] if options.transport else []
         command += ["-m", f"{__name__}.worker", folder, str(options.steps), str(alone)]

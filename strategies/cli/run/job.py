@@ -16,16 +16,16 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from strategies.cli.run import hosts, processes, root_cause, stack_dumps, supervisor
+from strategies.cli.run.evidence import Evidence
+from strategies.cli.run.mpiexec import Mpiexec
+from strategies.cli.run.output import Console
+from strategies.cli.run.relay import Relay
+from strategies.cli.run.resources import Allocation
+from strategies.cli.run.root_cause import Failure
+from strategies.cli.run.script_runner import STACK_SIGNAL
+from strategies.cli.run.signals import Interrupts
 from strategies.cluster.discovery import MPI_TF_CONFIG
-from strategies.launcher import hosts, processes, root_cause, stack_dumps, supervisor
-from strategies.launcher.evidence import Evidence
-from strategies.launcher.mpiexec import Mpiexec
-from strategies.launcher.output import Console
-from strategies.launcher.relay import Relay
-from strategies.launcher.resources import Allocation
-from strategies.launcher.root_cause import Failure
-from strategies.launcher.script_runner import STACK_SIGNAL
-from strategies.launcher.signals import Interrupts
 
 _POLL_SECONDS = 0.05
 _LAST_WORDS_SECONDS = 5.0  # After a failure, for the others to end with their own message.

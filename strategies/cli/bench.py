@@ -58,12 +58,12 @@ def _sizes(text: str) -> list[int]:
 
 
 def _launch(args: argparse.Namespace) -> int:
-    from strategies.launcher import cli
+    from strategies.cli.run import command
 
     transport = ["--transport", args.transport] if args.transport else []
     options = ["--sizes", ",".join(map(str, args.sizes)), "--seconds", str(args.seconds)]
     options += ["--json"] if args.json else []
-    return cli.main(["run", "-n", str(args.n), *transport, __file__, *options])
+    return command.main(["-n", str(args.n), *transport, "-m", __name__, *options])
 
 
 def _measure(strategy: Any, size: int, seconds: float) -> dict[str, float]:

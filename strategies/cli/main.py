@@ -6,12 +6,12 @@ import signal
 import sys
 from collections.abc import Sequence
 
-# Each is a module of this package with a `main(argv) -> int`, imported only when asked for.
+# Each command's module, which has a `main(argv) -> int` and is imported only when asked for.
 _COMMANDS = {
-    "run": "start a script on several workers",
-    "check": "say whether a script gives the one-device result",
-    "doctor": "check the installation, and say how to mend it",
-    "bench": "measure all-reduce between workers",
+    "run": ("run.command", "start a script on several workers"),
+    "check": ("check", "say whether a script gives the one-device result"),
+    "doctor": ("doctor", "check the installation, and say how to fix it"),
+    "bench": ("bench", "measure all-reduce between workers"),
 }
 
 
@@ -24,10 +24,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         epilog="`tfdist COMMAND --help` lists a command's options.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in _COMMANDS.items():
+    for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary)
-    command = parser.parse_args(arguments[:1]).command
+    module, _ = _COMMANDS[parser.parse_args(arguments[:1]).command]
     try:
-        return importlib.import_module(f"strategies.launcher.{command}").main(arguments[1:])
+        return importlib.import_module(f"strategies.cli.{module}").main(arguments[1:])
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from strategies.launcher.check.records import Records, Update
+from strategies.cli.check.records import Records, Update
 
 # A gradient that should be zero, as that of a bias before batch norm, is all rounding. So each
 # is measured against at least this part of the norm of all.

@@ -16,11 +16,11 @@ import tensorflow as tf
 import wrapt
 
 from strategies.base import SynchronousStrategy
+from strategies.cli.check.records import Records, Update
 from strategies.cluster.devices import resolve_devices
 from strategies.inputs.iterator import DistributedIterator
 from strategies.inputs.sharding import WholeBatches
 from strategies.keras_support import checking
-from strategies.launcher.check.records import Records, Update
 from strategies.replicas.context import current_replica
 from strategies.runtime import graphs
 from strategies.runtime.patching import Patch, Wrapper

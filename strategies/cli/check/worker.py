@@ -2,7 +2,7 @@
 
 Nothing imports TensorFlow before the script does, as that may first set its environment.
 
-Usage: python -m strategies.launcher.check.worker FOLDER STEPS ALONE (SCRIPT | -m MODULE) ARGS...
+Usage: python -m strategies.cli.check.worker FOLDER STEPS ALONE (SCRIPT | -m MODULE) ARGS...
 """
 
 import random
@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import wrapt
 
-from strategies.launcher.script_runner import run_as_main
+from strategies.cli.run.script_runner import run_as_main
 
 
 def main(folder: str, steps: str, alone: str, *command: str) -> None:
     def start_recording(_: object) -> None:
-        from strategies.launcher.check.recorder import Recorder
+        from strategies.cli.check.recorder import Recorder
 
         Recorder(Path(folder), int(steps), alone == "True").install()
 

@@ -10,8 +10,8 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
+from strategies.cli.run.evidence import Evidence
 from strategies.health import stacks
-from strategies.launcher.evidence import Evidence
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 

@@ -1,4 +1,4 @@
-"""`tfdist doctor`: reports on the installation, tries each transport, and says how to mend it.
+"""`tfdist doctor`: reports on the installation, tries each transport, and says how to fix it.
 
 TensorFlow and MPI are loaded only in other processes, since a broken one can crash or hang.
 """
@@ -15,13 +15,13 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from strategies.cli.run import resources
+from strategies.cli.run.mpiexec import MpiUnavailableError, find_mpiexec
 from strategies.cluster.discovery import MPI_INSTALL_HINT, discover, require_mpi4py
-from strategies.launcher import resources
-from strategies.launcher.mpiexec import MpiUnavailableError, find_mpiexec
 
 _PACKAGES = ("tfdist-values", "tensorflow", "keras", "numpy", "mpi4py", "mpich")
-_PROBE = str(Path(__file__).absolute().with_name("doctor_probe.py"))
-_GPU_PROBE = str(Path(_PROBE).with_name("doctor_gpu.py"))
+_PROBE = str(Path(__file__).absolute().with_name("probe.py"))
+_GPU_PROBE = str(Path(_PROBE).with_name("gpu_probe.py"))
 _FIXES = {
     "collective": "Check that a firewall allows TCP on 127.0.0.1. If http_proxy or https_proxy is "
     "set, add 127.0.0.1 to no_proxy.",
@@ -41,7 +41,7 @@ class _Finding:
 def main(argv: Sequence[str]) -> int:
     """Prints each finding as it is made. Returns 1 if something that is installed fails."""
     parser = argparse.ArgumentParser(
-        prog="tfdist doctor", description="Checks the installation, and says how to mend it."
+        prog="tfdist doctor", description="Checks the installation, and says how to fix it."
     )
     parser.add_argument(
         "--timeout",
@@ -63,7 +63,7 @@ def main(argv: Sequence[str]) -> int:
     failures = 0
     for finding in _examine(timeout, options.gpu):
         text = f"FAILED: {finding.text}" if finding.failed else finding.text
-        text += f"\nTo mend: {finding.fix}" if finding.fix else ""
+        text += f"\nTo fix: {finding.fix}" if finding.fix else ""
         print(f"{finding.topic:<15}{textwrap.indent(text, ' ' * 15).lstrip()}", flush=True)
         failures += finding.failed
     print(f"\n{failures} check(s) failed." if failures else "\nAll that is installed works.")
@@ -144,7 +144,7 @@ def _mpi(timeout: float) -> Iterator[_Finding]:
 
 
 def _all_reduce(transport: str, description: str, timeout: float) -> _Finding:
-    launch = ["-m", "strategies.launcher", "run", "-n", "2", "--transport", transport]
+    launch = ["-m", "strategies.cli", "run", "-n", "2", "--transport", transport]
     worked, output = _run_python([*launch, _PROBE, transport], timeout)
     if worked:
         return _Finding(transport, f"{description}: a two-worker all-reduce works")

@@ -1,4 +1,6 @@
-"""The `tfdist` command. Starting workers needs only the standard library.
+"""`tfdist run`: starts a script on several workers of this host, and ends them all together.
+
+Read `command.py` first, which turns the command line into a `Job`, and then `job.py`.
 
     launcher ── (mpiexec) ── supervisor ── script_runner.py, running the user's script
 

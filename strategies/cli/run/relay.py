@@ -8,7 +8,7 @@ import time
 import tty
 from pathlib import Path
 
-from strategies.launcher.output import Console, LineSplitter
+from strategies.cli.run.output import Console, LineSplitter
 
 _TAIL_LINES = 12
 _CHUNK_BYTES = 1 << 16

@@ -4,7 +4,7 @@ import dataclasses
 import signal
 from collections.abc import Iterable, Mapping, Sequence
 
-from strategies.launcher.evidence import Evidence, Exit, Report
+from strategies.cli.run.evidence import Evidence, Exit, Report
 
 # Peers can see a killed worker's connections close before its supervisor sees it end.
 _DEATH_LAG_SECONDS = 2.0

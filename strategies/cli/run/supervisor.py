@@ -17,20 +17,20 @@ import time
 from pathlib import Path
 from typing import Any
 
+from strategies.cli.run import processes
 from strategies.cluster.discovery import from_mpiexec
-from strategies.launcher import processes
 
 RELEASE = 0
 _DISCONNECT_SECONDS = 0.5  # mpiexec does not answer a rank that never started MPI.
 _START = (
     "import sys; sys.path[0] = sys.argv[1]; "
-    "from strategies.launcher import supervisor; supervisor.main(*sys.argv[2:])"
+    "from strategies.cli.run import supervisor; supervisor.main(*sys.argv[2:])"
 )
 
 
 def command(folder: Path, index: int | None = None) -> list[str]:
     """Returns the command that starts a supervisor. With no index, it takes its MPI rank."""
-    root = Path(__file__).absolute().parents[2]
+    root = Path(__file__).absolute().parents[3]
     rank = [] if index is None else [str(index)]
     return [sys.executable, "-S", "-c", _START, str(root), str(folder), *rank]
 

@@ -128,7 +128,7 @@ def _write_call(folder: Path, call: tuple[Any, ...]) -> None:
 
 def _run(command: list[str]) -> int:
     """Runs the launcher, and shows its output through `sys`, which is all that a notebook shows."""
-    root = str(Path(__file__).absolute().parents[2])
+    root = str(Path(__file__).absolute().parents[3])
     pipe = subprocess.PIPE
     with subprocess.Popen(
         [*command, root], stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True

@@ -22,12 +22,13 @@ from pathlib import Path
 
 def _run_launcher(folder: Path, count: str, transport: str, root: str) -> None:
     sys.path[0] = root
-    from strategies.launcher import processes, run
-    from strategies.launcher.job import run_attempt
-    from strategies.launcher.mpiexec import MpiUnavailableError
-    from strategies.launcher.output import Console
-    from strategies.launcher.root_cause import Failure
-    from strategies.launcher.signals import Interrupts
+    from strategies.cli.run import command as run
+    from strategies.cli.run import processes
+    from strategies.cli.run.job import run_attempt
+    from strategies.cli.run.mpiexec import MpiUnavailableError
+    from strategies.cli.run.output import Console
+    from strategies.cli.run.root_cause import Failure
+    from strategies.cli.run.signals import Interrupts
 
     processes.die_with_parent()
     console, command = Console(), [__file__, "worker", str(folder)]

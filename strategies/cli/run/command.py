@@ -10,12 +10,13 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from strategies.launcher import hosts, resources, time_report
-from strategies.launcher.job import Job, run_attempt
-from strategies.launcher.mpiexec import MpiUnavailableError, find_mpiexec
-from strategies.launcher.output import Console
-from strategies.launcher.root_cause import Failure
-from strategies.launcher.signals import Interrupts
+from strategies.cli import profile
+from strategies.cli.run import hosts, resources
+from strategies.cli.run.job import Job, run_attempt
+from strategies.cli.run.mpiexec import MpiUnavailableError, find_mpiexec
+from strategies.cli.run.output import Console
+from strategies.cli.run.root_cause import Failure
+from strategies.cli.run.signals import Interrupts
 from strategies.runtime import timeline
 
 _INTERACTIVE_SECONDS = 24 * 3600  # The other workers wait while one is at a breakpoint.
@@ -36,14 +37,14 @@ def main(argv: Sequence[str]) -> int:
         return 128 + signal.SIGPIPE
 
 
-def _run_with_restarts(job: Job, max_restarts: int, profile: Path | None, console: Console) -> int:
+def _run_with_restarts(job: Job, max_restarts: int, folder: Path | None, console: Console) -> int:
     def attempt() -> Failure | None:
-        if profile is None:
+        if folder is None:
             return run_attempt(job, restart, console, interrupts)
-        time_report.discard(profile, job.allocations)
+        profile.discard(folder, job.allocations)
         failure = run_attempt(job, restart, console, interrupts)
         try:
-            console.say(time_report.report(profile, job.allocations))
+            console.say(profile.report(folder, job.allocations))
         except OSError as error:
             console.say(f"the profile could not be written: {error}")
         return failure
@@ -156,7 +157,7 @@ def _record_timelines(job: Job, folder: Path) -> None:
     except OSError as error:
         raise ValueError(f"--profile needs a folder that it can write to ({error}).") from None
     for index, allocation in job.allocations.items():
-        path = time_report.spans_path(folder.absolute(), index)
+        path = profile.spans_path(folder.absolute(), index)
         allocation.variables[timeline.VARIABLE] = str(path)
 
 
