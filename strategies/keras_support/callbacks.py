@@ -11,7 +11,8 @@ import keras
 
 from strategies.checkpoint import atomic_writes
 from strategies.collectives.host import Workers
-from strategies.keras_support import backup, resume
+from strategies.keras_support.resume import backup
+from strategies.keras_support.resume.fit import backed_up
 from strategies.keras_support.scope import workers_of
 from strategies.runtime import traces
 from strategies.runtime.patching import Wrapper, override, remove_override, setting
@@ -44,7 +45,7 @@ def shared(
     taken = {path for theirs, _ in plans[: workers.index] for path in theirs}
     with contextlib.ExitStack() as stack:
         if resumes:
-            callbacks = stack.enter_context(resume.backed_up(workers, call, callbacks))
+            callbacks = stack.enter_context(backed_up(workers, call, callbacks))
         callbacks = [*callbacks, *last]
         if isinstance(ready := call.arguments.get("callbacks"), keras.callbacks.CallbackList):
             stack.enter_context(setting(ready, callbacks=callbacks))

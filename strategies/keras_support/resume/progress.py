@@ -12,9 +12,9 @@ import tensorflow as tf
 from strategies.checkpoint import nests
 from strategies.collectives.host import Workers
 from strategies.health.rollback import MAX_KEPT_BYTES
-from strategies.keras_support import backup, backup_state
 from strategies.keras_support.adoption import optimizers_of
-from strategies.keras_support.position import Position
+from strategies.keras_support.resume import backup, backup_state
+from strategies.keras_support.resume.position import Position
 from strategies.keras_support.variables import group_of, summed_on_read
 from strategies.runtime.logs import logger
 from strategies.runtime.patching import Wrapper, overridden

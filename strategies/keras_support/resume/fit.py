@@ -18,8 +18,8 @@ from strategies.health import reports
 from strategies.inputs import replay
 from strategies.inputs.dataset import DistributedDataset
 from strategies.inputs.sharding import ReplicaBatches
-from strategies.keras_support import backup, backup_state
-from strategies.keras_support.progress import Progress
+from strategies.keras_support.resume import backup, backup_state
+from strategies.keras_support.resume.progress import Progress
 from strategies.runtime import signals
 from strategies.runtime.logs import logger
 from strategies.runtime.patching import Wrapper, overridden

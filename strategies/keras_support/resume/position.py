@@ -14,10 +14,11 @@ import tensorflow as tf
 from strategies.checkpoint import nests
 from strategies.cluster.environment import is_on
 from strategies.collectives.host import Workers
-from strategies.inputs import batch_spec, python_state, replay
+from strategies.inputs import batch_spec, replay
 from strategies.inputs.iterator import DistributedIterator
 from strategies.inputs.record_sharding import OwnSlices
 from strategies.inputs.sharding import ReplicaBatches, WholeBatches
+from strategies.keras_support.resume import python_state
 from strategies.runtime.logs import logger
 from strategies.runtime.patching import setting
 from tfdist_values import select_replica

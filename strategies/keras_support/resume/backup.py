@@ -20,8 +20,8 @@ import tensorflow as tf
 
 from strategies.checkpoint import atomic_writes, nests
 from strategies.collectives.host import Workers
-from strategies.keras_support import backup_state
 from strategies.keras_support.optimizers import build_in_scope
+from strategies.keras_support.resume import backup_state
 from strategies.keras_support.saving import whole_variables
 from strategies.keras_support.scope import workers_of
 from strategies.runtime.patching import Wrapper, setting
