@@ -7,7 +7,8 @@ PYTEST_ARGS ?=
 VERSIONS ?= 2.20-3.12 2.21-3 2.22-3
 
 BIN := $(VENV)/bin
-PYTEST := -m pytest -n 2 $(PYTEST_ARGS)
+# Tests of faults mostly wait, so four processes keep two cores busy.
+PYTEST := -m pytest -n 4 $(PYTEST_ARGS)
 
 .PHONY: demo test test-all lint test-gpu test-versions
 

@@ -3,6 +3,8 @@
 import fnmatch
 import gc
 import os
+import signal
+import tempfile
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -20,6 +22,12 @@ def pytest_configure(config):
     gc.set_threshold(100_000, 20, 20)  # Tracing makes many objects, and few of them are garbage.
     folders = [config.rootpath / "tests/startup", config.rootpath]
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, folders))
+    if not hasattr(config, "workerinput"):  # xdist's processes inherit the variable.
+        references = tempfile.TemporaryDirectory(prefix="tfdist-test-")
+        config.add_cleanup(references.cleanup)
+        os.environ["TFDIST_TEST_REFERENCES"] = references.name
+    # A shell starts background jobs with Ctrl-C ignored, and every child would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # absltest's temporary files read flags, which only absltest.main() would parse.
     flags.FLAGS.mark_as_parsed()
     cpu = tf.config.list_physical_devices("CPU")[0]
@@ -31,6 +39,10 @@ def pytest_configure(config):
     for card in cards:
         part = tf.config.LogicalDeviceConfiguration(memory_limit=VIRTUAL_GPU_MEGABYTES)
         tf.config.set_logical_device_configuration(card, [part] * VIRTUAL_GPUS)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk all of TensorFlow's modules.
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects.

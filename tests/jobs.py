@@ -18,10 +18,11 @@ import traceback
 import unittest
 from pathlib import Path
 
+import filelock
 import numpy as np
 
 TESTS = Path(__file__).resolve().parent
-DEADLINE = 600
+DEADLINE = 1200  # For a whole job of cases. Each wait inside it has 90 s.
 
 
 def names(*modules):
@@ -41,12 +42,17 @@ def run_case(name, strategy, folder):
     return {key: np.asarray(value) for key, value in (result or {}).items()}
 
 
-@functools.cache
 def on_one_device(name):
+    """Returns a case's result with no strategy. The first of pytest's processes to ask runs it."""
     import tensorflow as tf
 
-    with tempfile.TemporaryDirectory() as folder:
-        return run_case(name, tf.distribute.get_strategy(), folder)
+    path = Path(os.environ["TFDIST_TEST_REFERENCES"], name)
+    with filelock.FileLock(f"{path}.lock"):
+        if not path.exists():
+            with tempfile.TemporaryDirectory() as folder:
+                result = run_case(name, tf.distribute.get_strategy(), folder)
+            path.write_bytes(pickle.dumps(result))
+        return pickle.loads(path.read_bytes())
 
 
 def launch(arguments, deadline=DEADLINE, **options):
@@ -103,7 +109,10 @@ def assert_same(got, expected):
     for key, want in expected.items():
         assert got[key].shape == want.shape, f"{key}: shape {got[key].shape}, not {want.shape}"
         if want.dtype.kind in "fc":
-            np.testing.assert_allclose(got[key], want, rtol=2e-4, atol=2e-5, err_msg=key)
+            # Two runs that both diverged prove nothing. To expect NaN, return `np.isnan(value)`.
+            np.testing.assert_allclose(
+                got[key], want, rtol=2e-4, atol=2e-5, equal_nan=False, err_msg=key
+            )
         else:
             np.testing.assert_array_equal(got[key], want, err_msg=key)
 

@@ -14,6 +14,7 @@ from absl.testing import parameterized
 import jobs
 import strategies
 import tfdist_values
+from forkserver import forked
 from strategies.keras_support import hooks
 
 ROOT = jobs.TESTS.parent
@@ -41,7 +42,7 @@ class DocsTest(parameterized.TestCase):
         """As a reader would paste them: in order, into a process with none of the tests' set-up."""
         script = Path(self.create_tempfile("pasted.py", "\n".join(examples(page))).full_path)
         result = subprocess.run(
-            [sys.executable, script],
+            [sys.executable, *forked(script)],
             cwd=script.parent,
             capture_output=True,
             text=True,

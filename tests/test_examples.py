@@ -5,6 +5,7 @@ import json
 from absl.testing import parameterized
 
 import jobs
+from forkserver import forked
 
 EXAMPLES = jobs.TESTS.parent / "examples"
 
@@ -17,7 +18,9 @@ class ExamplesTest(parameterized.TestCase):
 
     @parameterized.parameters([()], [("--compression", "fp16")], [("--compression", "bf16")])
     def test_digits(self, options):
-        output = self.tfdist("run", "-n", 2, EXAMPLES / "digits.py", "--epochs", 8, *options)
+        output = self.tfdist(
+            "run", "-n", 2, *forked(EXAMPLES / "digits.py"), "--epochs", 8, *options
+        )
         self.assertIn("transport mpi", output)
         label, _, accuracy = output.splitlines()[-1].partition(": ")
         self.assertEqual(label, "test accuracy")
@@ -25,7 +28,7 @@ class ExamplesTest(parameterized.TestCase):
 
     def test_custom_loop(self):
         output = self.tfdist(
-            "run", "-n", 2, "--transport", "collective", EXAMPLES / "custom_loop.py"
+            "run", "-n", 2, "--transport", "collective", *forked(EXAMPLES / "custom_loop.py")
         )
         self.assertLess(float(output.split()[-1]), 0.02)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from absl.testing import parameterized
 
 import jobs
+from forkserver import forked
 
 CASE = "keras_cases.uneven_last_batch"
 DEADLINE = 240
@@ -58,7 +59,7 @@ class RealClusterTest(parameterized.TestCase):
         with log.open("w") as output:
             for launcher in launchers:
                 process = subprocess.Popen(
-                    [*launcher, script, folder],
+                    [*launcher, *forked(script, folder)],
                     env=environment,
                     stdin=subprocess.DEVNULL,
                     stdout=output,

@@ -17,6 +17,7 @@ from tensorflow.python.eager import context
 
 import jobs
 import strategies
+from forkserver import forked
 
 EVERY_CHECK = [(f"{name}_{mode}", check, mode) for name, check in CHECKS.items() for mode in MODES]
 
@@ -200,9 +201,7 @@ class RingOnWorkersTest(parameterized.TestCase):
             2,
             "--transport",
             transport,
-            ring_checks.__file__,
-            folder,
-            devices,
+            *forked(ring_checks.__file__, folder, devices),
         ]
         job = jobs.launch(arguments, deadline=240)
         reports = [pickle.loads(file.read_bytes()) for file in Path(folder).glob("*.result")]

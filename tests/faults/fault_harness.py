@@ -1,21 +1,19 @@
 """Runs the scenarios of fault_scenarios.py on real workers, with a deadline and clean-up."""
 
-import atexit
 import contextlib
 import functools
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 from absl.testing import parameterized
 
+from forkserver import forked
 from strategies.cli.run.hosts import free_loopback_addresses
 from strategies.cli.run.mpiexec import find_mpiexec
 
@@ -23,7 +21,6 @@ DEADLINE = 90
 # "grpc" is the collective transport as it runs behind a firewall.
 TRANSPORTS = ("collective", "grpc", "mpi")
 _HERE = Path(__file__).resolve().parent
-_FORKSERVER = str(_HERE / "fault_forkserver.py")
 _ENVIRONMENT = {
     **{k: v for k, v in os.environ.items() if not k.startswith(("TFDIST_", "TF_CONFIG"))},
     "CUDA_VISIBLE_DEVICES": "",
@@ -33,21 +30,6 @@ _ENVIRONMENT = {
 # What TensorFlow says in any program on a machine without a GPU, and 2.20 as its server starts.
 _ROUTINE = re.compile(r".*(InitializeLog|cuInit|Location Trace|cuda_status\.cc|Started server).*")
 _mpiexec = functools.cache(find_mpiexec)
-
-
-@functools.cache
-def _forkserver():
-    folder = tempfile.mkdtemp(prefix="tfdist-test-")
-    server = subprocess.Popen(
-        [sys.executable, _FORKSERVER, "serve", f"{folder}/socket"],
-        env=_ENVIRONMENT,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-    )
-    atexit.register(shutil.rmtree, folder)
-    atexit.register(server.communicate)
-    assert server.stdout.readline() == b"ready\n"
-    return f"{folder}/socket"
 
 
 class Job:
@@ -60,7 +42,7 @@ class Job:
         self._processes = []
         module, _, scenario = scenario.rpartition(".")
         script = str(_HERE / f"{module or 'fault'}_scenarios.py")
-        command = [_FORKSERVER, "run", _forkserver(), script, scenario, json.dumps(arguments)]
+        command = forked(script, scenario, json.dumps(arguments), record=True)
         if tfdist is not None:
             options = ["-n", str(workers), "--transport", transport, *tfdist]
             self._start([sys.executable, "-m", "strategies.cli", "run", *options, *command], env)

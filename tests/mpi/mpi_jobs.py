@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from forkserver import forked
+
 ROOT = Path(__file__).parents[2]
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 DEADLINE_SECONDS = 200
@@ -43,4 +45,4 @@ def run(*command):
 
 
 def on_ranks(ranks, script, *args):
-    return run(MPIEXEC, "-n", ranks, sys.executable, script, *args)
+    return run(MPIEXEC, "-n", ranks, sys.executable, *forked(script, *args))

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 from absl.testing import absltest, parameterized
 
+from forkserver import forked
 from strategies import mpi
 
 needs_mpi = unittest.skipUnless(
@@ -29,9 +30,9 @@ class JobTest(parameterized.TestCase):
 
     @unittest.skipUnless(importlib.util.find_spec("gymnasium"), "needs gymnasium")
     def test_example_learns_over_tensorflows_collectives(self):
-        example = mpi_jobs.ROOT / "examples" / "policy_gradient.py"
+        example = forked(mpi_jobs.ROOT / "examples" / "policy_gradient.py", "--epochs=8")
         launcher = [sys.executable, "-m", "strategies.cli", "run", "-n", 2]
-        status, output = mpi_jobs.run(*launcher, "--transport=collective", example, "--epochs=8")
+        status, output = mpi_jobs.run(*launcher, "--transport=collective", *example)
         self.assertEqual(status, 0, output)
         returns = [float(r) for r in re.findall(r"mean return (\S+) in 32 episodes", output)]
         self.assertLen(returns, 8)
