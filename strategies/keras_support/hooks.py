@@ -94,6 +94,7 @@ _OVERRIDDEN = (
     ("keras.callbacks:ModelCheckpoint", "_should_save_model", "self epoch batch logs filepath"),
     ("keras.callbacks:BackupAndRestore", "_save_model", "self"),
     ("keras.callbacks:BackupAndRestore", "_load_model", "self"),
+    (_SAVING, "_save_state", "saveable weights_store assets_store inner_path visited_saveables"),
 )
 
 

@@ -261,7 +261,7 @@ def case_iterator_checkpoints_from_sharing_by_file(strategy):
     if (strategy.num_workers, strategy.num_replicas_in_sync) != (2, 2):
         raise unittest.SkipTest("The stored files are of two workers with a device each.")
     lines = numbers(Lines(text_files(strategy, [8, 8])))
-    stored = Path(__file__).resolve().parents[1] / "data"
+    stored = Path(__file__).resolve().parents[1] / "data/c8a08e0"
     for name, dataset, rest in (
         ("files", lines.batch(4), [*range(2, 8), *range(10, 16)]),
         ("take", lines.take(12).batch(4), list(range(4, 12))),
@@ -272,6 +272,31 @@ def case_iterator_checkpoints_from_sharing_by_file(strategy):
             patch.chdir(shared(""))  # The checkpoints name the files without a folder.
             tf.train.Checkpoint(position=iterator).read(path).assert_consumed()
             assert rows(strategy, iterator) == rest
+
+
+def case_iterator_checkpoints_of_commit_f455b45(strategy):
+    """`tests/data/README.md` says how they were written."""
+    if (strategy.num_workers, strategy.num_replicas_in_sync) != (2, 2):
+        raise unittest.SkipTest("The stored files are of two workers with a device each.")
+    text_files(strategy, [8, 8])
+    stored, names = Path(__file__).resolve().parents[1] / "data/f455b45", ["0.txt", "1.txt"]
+    parse = lambda line: tf.strings.to_number(line, tf.int64)  # noqa: E731
+    pipelines = {
+        "slices": lambda: numbers(Lines(names)).shuffle(6, seed=1).repeat(2).batch(4),
+        "batches": lambda: Lines(names).batch(2).map(parse, 2),
+        "cached": lambda: numbers(Lines(names)).cache().batch(2).map(tf.square),
+        "memory": lambda: Dataset.range(16).shuffle(6).map(tf.square).batch(2),
+    }
+    unseeded_rest = [[1, 49], [16, 100], [0, 81], [4, 64], [36, 196], [225, 169], [144, 121]]
+    tf.random.set_seed(None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(shared(""))
+        for name, make in pipelines.items():
+            iterator = iter(strategy.experimental_distribute_dataset(make()))
+            path = f"{stored}/{name}-{strategy.worker_index}"
+            tf.train.Checkpoint(position=iterator).read(path).assert_consumed()
+            rest = unseeded_rest if name == "memory" else plain(make())[1:]
+            assert steps(strategy, iterator) == rest, name
 
 
 def case_map_of_pipelines_for_each_worker(strategy):

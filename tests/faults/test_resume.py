@@ -145,11 +145,17 @@ class OneWorkerTest(ResumeTestCase):
         self.assertEqual(sum(result["visits"]), 4 * programs.ROWS + 2 * programs.BATCH)
 
     def test_a_backup_of_commit_c8a08e0(self):
-        shutil.copytree(jobs.TESTS / "data/backup", f"{self.shared}/arrays")
+        shutil.copytree(jobs.TESTS / "data/c8a08e0/backup", f"{self.shared}/arrays")
         result = self.fit(kind="noisy")
         self.assertEqual(result["steps"], ALL_STEPS[10:])
         if programs.REPEATS_ARRAY_SHUFFLES:  # The backup was trained in that order.
             self.assert_like(result, calm("arrays", "noisy"))
+
+    @parameterized.parameters("endless", "any_shuffle")
+    def test_a_backup_of_commit_f455b45(self, data):
+        shutil.copytree(jobs.TESTS / f"data/f455b45/{data}", f"{self.shared}/{data}")
+        with self.assertNoLogs(logger):
+            self.assert_resumed(self.fit(data), data, [2, 2])
 
 
 class SigtermTest(ResumeTestCase):

@@ -18,11 +18,11 @@ from strategies.health import reports
 from strategies.inputs import replay
 from strategies.inputs.dataset import DistributedDataset
 from strategies.inputs.sharding import ReplicaBatches
-from strategies.keras_support.resume import backup, backup_state
+from strategies.keras_support.resume import backup, backup_state, checks, csv_logs
 from strategies.keras_support.resume.progress import Progress
 from strategies.runtime import signals
 from strategies.runtime.logs import logger
-from strategies.runtime.patching import Wrapper, overridden
+from strategies.runtime.patching import Wrapper, overridden, setting
 
 _Policy = tf.data.experimental.AutoShardPolicy
 _READ_BY = "_tfdist_read_by"
@@ -38,16 +38,29 @@ def backed_up(workers: Workers, call: inspect.BoundArguments, given: list[Any]) 
     with contextlib.ExitStack() as stack:
         found = stack.enter_context(backup.newest(workers, backups))
         keys = [key for key, _, _ in backup_state.stateful(given)]
-        rows = workers.gather_json("the start of backups", [keys, secrets.randbits(62) + 1])
-        run = found.metadata.get("run", rows[0][1]) if found else rows[0][1]
-        call.arguments["x"] = _pinned(call.arguments.get("x"), run, workers)
+        logs = csv_logs.loggers(given)
+        mine = [[keys, len(logs)], secrets.randbits(62) + 1, csv_logs.starts(given)]
+        rows = workers.gather_json("the start of backups", mine)
+        run: dict[str, Any] = {"run": rows[0][1], "log_starts": {}}
+        for _, _, starts in reversed(rows):
+            run["log_starts"] |= starts
+        if found:
+            # An earlier release did not note where the logs began. Rows of epoch 0 are then kept.
+            starts = {} if found.metadata.get("epoch") else run["log_starts"]
+            run = {
+                "run": found.metadata.get("run", run["run"]),
+                "log_starts": found.metadata.get("log_starts", starts),
+            }
+        call.arguments["x"] = _pinned(call.arguments.get("x"), run["run"], workers)
         if model.built:  # All must create the same variables, with or without a folder.
             backup_state.build_optimizers(model, found.state.get("trained", ()) if found else ())
+            if found:
+                checks.require_same_model(model, found.weights, found.folder)
         if workers.size > 1:
             workers.rollback.is_used = True
             if model.train_function not in _traced_for_rollback:
                 model.train_function = None
-        are_alike = all(theirs == keys for theirs, _ in rows)
+        are_alike = all(row[0] == mine[0] for row in rows)
         progress = Progress(workers, model, given, run, found, are_alike)
         sigterm = signals.DeferredSigterm(flags.note_signal)
         stack.callback(sigterm.close)
@@ -56,6 +69,12 @@ def backed_up(workers: Workers, call: inspect.BoundArguments, given: list[Any]) 
         for callback in backups:
             stack.enter_context(overridden(callback, "_save_model", lambda _, c: due.append(c)))
             stack.enter_context(overridden(callback, "_load_model", _loading(progress)))
+        # The backup stays until every callback has ended, as one may yet fail to save the model.
+        to_delete = [callback for callback in backups if callback.delete_checkpoint]
+        for callback in backups:
+            stack.enter_context(setting(callback, delete_checkpoint=False))
+        for log in logs if found else ():
+            stack.enter_context(setting(log, append=True))
         stack.enter_context(reports.backing_up(workers.index))
 
         def terminate() -> None:
@@ -63,7 +82,7 @@ def backed_up(workers: Workers, call: inspect.BoundArguments, given: list[Any]) 
 
         # A backup must hold what Keras's callbacks make of the step, so it waits for the last.
         stateful = [callback for _, callback, _ in backup_state.stateful(given)]
-        place = given.index(stateful[-1]) + 1 if are_alike else len(given)
+        place = max(map(given.index, [*stateful, *logs])) + 1 if are_alike else len(given)
         callbacks = [
             _First(workers, progress, terminate),
             *given[:place],
@@ -76,6 +95,8 @@ def backed_up(workers: Workers, call: inspect.BoundArguments, given: list[Any]) 
         except Exception:
             _rescue(workers, progress, backups)
             raise
+        for callback in to_delete:
+            backup.delete(callback)
 
 
 def _pinned(x: Any, run: int, workers: Workers) -> Any:
@@ -148,6 +169,9 @@ class _First(keras.callbacks.Callback):
     def __init__(self, workers: Workers, progress: Progress, terminate: Any) -> None:
         super().__init__()
         self._workers, self._progress, self._terminate = workers, progress, terminate
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._progress.rewind_logs()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._progress.hold(epoch)

@@ -13,7 +13,7 @@ from strategies.checkpoint import nests
 from strategies.collectives.host import Workers
 from strategies.health.rollback import MAX_KEPT_BYTES
 from strategies.keras_support.adoption import optimizers_of
-from strategies.keras_support.resume import backup, backup_state
+from strategies.keras_support.resume import backup, backup_state, csv_logs
 from strategies.keras_support.resume.position import Position
 from strategies.keras_support.variables import group_of, summed_on_read
 from strategies.runtime.logs import logger
@@ -28,7 +28,7 @@ class Progress:
         workers: Those of the model.
         model: The model that is fitted.
         callbacks: The user's.
-        run: A number that stays the same when the run is resumed.
+        run: The entries of the metadata that stay the same when the run is resumed.
         found: The backup to resume from.
         are_alike: Whether all workers have the same callbacks of Keras's.
 
@@ -41,7 +41,7 @@ class Progress:
         workers: Workers,
         model: keras.Model,
         callbacks: Sequence[Any],
-        run: int,
+        run: dict[str, Any],
         found: backup.Backup | None,
         are_alike: bool,
     ) -> None:
@@ -72,6 +72,13 @@ class Progress:
             # Keras never clears it, so the model's next `fit` would skip those epochs too.
             stack.callback(setattr, self.model, "_initial_epoch", self.model._initial_epoch)
             yield
+
+    def rewind_logs(self) -> None:
+        """Takes the CSV logs back to the backup, before their callbacks open them."""
+        if self._found is not None:
+            epoch = self._saved.get("epoch", self._found.metadata.get("epoch", 0))
+            for log in csv_logs.loggers(self._callbacks):
+                csv_logs.drop_rows(log, self._run["log_starts"].get(log.filename, 0), epoch)
 
     def load(self) -> None:
         """Sets the weights and the epoch, for the callbacks that come later to see."""
@@ -195,7 +202,7 @@ class Progress:
         totals = self._totals
         if totals is None:
             totals = self._metric_totals(together) if calls else []
-        metadata = {"epoch": self._epoch, "batch": self._batch, "run": self._run}
+        metadata = {"epoch": self._epoch, "batch": self._batch, **self._run}
         state = {
             "epoch": self._epoch,
             "batch": self._batch,
