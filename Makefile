@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 # Tests of faults mostly wait, so four processes keep two cores busy.
 PYTEST := -m pytest -n 4 $(PYTEST_ARGS)
 
-.PHONY: demo test test-all lint test-gpu test-versions
+.PHONY: demo fuzz test-models test test-all lint test-gpu test-versions
 
 demo: $(VENV)/.has-examples
 	$(BIN)/tfdist run -n 2 examples/digits.py
@@ -20,6 +20,18 @@ test: SELECTION := -m "not slow"
 test test-all: $(VENV)/.has-dev
 	$(BIN)/python -m compileall -q strategies tfdist_values tests
 	$(BIN)/python $(PYTEST) $(SELECTION)
+
+PROGRAMS ?= 2000
+SEED ?= 1
+fuzz: $(VENV)/.has-dev
+	TFDIST_TEST_PROGRAMS=$(PROGRAMS) TFDIST_TEST_SEED=$(SEED) $(BIN)/python -m pytest -n 2 \
+	  --dist load --timeout 0 tests/partitioning/test_generated_programs.py
+
+# KerasHub does not import on Keras 3.16, so it gets an older one beside the environment's.
+test-models: $(VENV)/.has-dev
+	$(BIN)/pip install -q --upgrade --target $(VENV)-models --no-deps 'keras==3.15.*' keras-hub
+	$(BIN)/pip install -q huggingface_hub kagglehub regex safetensors tokenizers
+	PYTHONPATH=$(VENV)-models $(BIN)/python -m pytest -s --timeout 0 tests/models/compare_models.py
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -26,20 +26,15 @@ def main() -> None:
         model = keras.Sequential(layers)
         optimizer = keras.optimizers.Adam(0.02)
 
-    def replica_step(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    @strategy.function  # In place of tf.function. The step is written as for one device.
+    def step(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
-            errors = keras.losses.mean_squared_error(y, model(x, training=True))
-            # This replica's share of the batch's mean: the optimizer adds the shares' gradients.
-            loss = tf.nn.compute_average_loss(errors, global_batch_size=GLOBAL_BATCH)
+            loss = tf.reduce_mean(tf.square(model(x, training=True) - y))
         optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
         return loss
 
-    @tf.function
-    def step(batch: tuple) -> tf.Tensor:
-        return strategy.reduce("SUM", strategy.run(replica_step, args=batch), axis=None)
-
     for epoch in range(1, EPOCHS + 1):
-        loss = np.mean([step(batch) for batch in batches])
+        loss = np.mean([step(*batch) for batch in batches])
         if strategy.is_chief:
             print(f"epoch {epoch}: loss {loss:.4f}")
 

@@ -2,7 +2,8 @@
 
     tfdist run -n 2 examples/digits.py
 
-Only the line that makes the strategy knows that there is more than one process.
+Only the line that makes the strategy knows that there is more than one process. The result is that
+of one device, batch normalisation and dropout included: `tfdist check -n 2 examples/digits.py`.
 """
 
 import argparse
@@ -39,6 +40,7 @@ def main() -> None:
             [
                 keras.Input((8, 8, 1)),
                 keras.layers.Conv2D(16, 3, padding="same", activation="relu"),
+                keras.layers.BatchNormalization(momentum=0.9),
                 keras.layers.Conv2D(32, 3, activation="relu"),
                 keras.layers.MaxPooling2D(),
                 keras.layers.Flatten(),

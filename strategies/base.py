@@ -1,5 +1,6 @@
 """What the mirrored and multi-worker strategies have in common."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,11 +15,13 @@ from strategies.collectives.host import Workers
 from strategies.extended import Args, Extended, Kwargs
 from strategies.keras_support import keras2
 from strategies.partitioning import patches as view_patches
+from strategies.partitioning.function import Function
 from strategies.partitioning.view import current_view
 from strategies.replicas.context import in_run
 from strategies.replicas.count import ReplicaCount
 from strategies.replicas.cross_replica import Axis
 from strategies.runtime import allocator, patches, signals
+from strategies.variables import loaded_functions
 from tfdist_values import _tf
 
 
@@ -32,11 +35,12 @@ class SynchronousStrategy(tf.distribute.Strategy):
         cross_device_ops: tf.distribute.CrossDeviceOps | None = None,
         options: Options = None,
         cluster_resolver: tf.distribute.cluster_resolver.ClusterResolver | None = None,
-        sync_batch_norm: bool = False,
+        sync_batch_norm: bool = True,
         shard_optimizer: bool = False,
     ) -> None:
         patches.install()
         view_patches.install()
+        loaded_functions.install()
         keras_support.install()
         keras2.install_on_import()
         self._workers = workers
@@ -66,8 +70,12 @@ class SynchronousStrategy(tf.distribute.Strategy):
         return self
 
     @property
-    def num_replicas_in_sync(self) -> int:
-        """The number of replicas on all workers. A Keras step sees the whole batch, and so 1."""
+    def num_replicas_in_sync(self) -> Any:
+        """The number of replicas on all workers, as a NumPy integer.
+
+        A Keras step and a `strategy.function` see the whole batch. There it counts as 1, even if it
+        was read earlier.
+        """
         count = self.extended._num_replicas_in_sync
         if count == 1 or self.extended._reductions.values_are_equal:
             return 1
@@ -144,6 +152,42 @@ class SynchronousStrategy(tf.distribute.Strategy):
         self._require_eager("all_gather_object")
         with self._workers.step():
             return self._workers.all_gather_object(obj)
+
+    def function(
+        self,
+        fn: Callable[..., Any] | None = None,
+        *,
+        jit_compile: bool | None = None,
+        reduce_retracing: bool | None = None,
+    ) -> Any:
+        """Takes the place of `tf.function`, for a step that was written for one device.
+
+        The step gives that device's result, and each replica computes only its rows. It needs no
+        scaling, `run` or `reduce`. Every worker must call it, from Python or from a traced loop.
+
+        Its arguments are nests. A distributed batch, or any `PerReplica`, stands for the replicas'
+        rows joined in replica order. Plain tensors and arrays are the global batch. Python values
+        work as in `tf.function`. Its results are plain tensors, the same on every worker.
+
+        Args:
+            fn: A function, a method or a `tf.function`. Without it, this returns a decorator.
+            jit_compile: Whether to compile the step with XLA, between its exchanges.
+            reduce_retracing: Whether one trace is to serve many shapes, as in `tf.function`.
+
+        Raises:
+            ValueError: When the step is called, if a plain tensor differs between the workers.
+
+        >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
+        >>> @strategy.function
+        ... def spread(x):
+        ...     return tf.reduce_mean(tf.abs(x - tf.reduce_mean(x)))
+        >>> float(spread(tfdist_values.PerReplica([tf.constant([1.0, 2.0]), tf.constant([6.0])])))
+        2.0
+        """
+        decorate = functools.partial(
+            Function, self, jit_compile=jit_compile, reduce_retracing=reduce_retracing
+        )
+        return decorate if fn is None else decorate(fn)
 
     def run(
         self,

@@ -13,14 +13,15 @@ from strategies.health.timeout import resolve_timeout
 class MirroredStrategy(SynchronousStrategy):
     """Keeps a copy of every variable on each device, and gives the result of one device.
 
-    That holds for Keras's `fit`, `evaluate` and `predict`, apart from unsynchronised batch
-    normalisation and the random numbers drawn. A function given to `run` sees one replica's rows.
+    That holds for Keras's `fit`, `evaluate` and `predict`, and for `function`. A function that is
+    given to `run` sees one replica's rows.
 
     Args:
         devices: Names such as `["GPU:0", "GPU:1"]`. By default every GPU, or else one CPU.
             Naming `CPU:1` or higher makes virtual CPUs, if TensorFlow has run nothing yet.
         cross_device_ops: How to sum. By default NCCL between GPUs, and else on one device.
-        sync_batch_norm: Whether every batch normalisation uses the whole batch's statistics.
+        sync_batch_norm: Whether batch normalisation uses the whole batch's statistics. False saves
+            two exchanges a step for each such layer, and gives up the one-device result.
         shard_optimizer: Whether each replica keeps and updates only its part of an optimizer's
             state. The result and the saved files are the same.
         bytes_per_pack: The size of the buckets in which gradients are summed while the backward
@@ -38,7 +39,7 @@ class MirroredStrategy(SynchronousStrategy):
         devices: Iterable[Device] | None = None,
         cross_device_ops: tf.distribute.CrossDeviceOps | None = None,
         *,
-        sync_batch_norm: bool = False,
+        sync_batch_norm: bool = True,
         shard_optimizer: bool = False,
         bytes_per_pack: int = 0,
     ) -> None:

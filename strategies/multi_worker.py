@@ -36,7 +36,8 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         timeout: The seconds to wait for another worker. By default the options'
             `timeout_seconds`, else TFDIST_TIMEOUT, else 600.
         compression: "fp16" or "bf16", to halve the gradients that travel between workers.
-        sync_batch_norm: Whether every batch normalisation uses the whole batch's statistics.
+        sync_batch_norm: Whether batch normalisation uses the whole batch's statistics. False saves
+            two exchanges a step for each such layer, and gives up the one-device result.
         shard_optimizer: Whether each replica keeps and updates only its part of an optimizer's
             state. The result and the saved files are the same, but saving needs every worker.
     """
@@ -50,7 +51,7 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         transport: str | None = None,
         timeout: float | None = None,
         compression: str | None = None,
-        sync_batch_norm: bool = False,
+        sync_batch_norm: bool = True,
         shard_optimizer: bool = False,
     ) -> None:
         versions.check()  # Joining the cluster already leans on TensorFlow's internals.

@@ -17,6 +17,8 @@ COMPARED = jobs.names(
     "batch_cases",
     "view_cases",
     "random_cases",
+    "partition_cases",
+    "function_cases",
     "worker_cases",
     "api_cases",
     "shard_cases",
@@ -44,8 +46,12 @@ TRANSPORT = [
 ON_WORKERS = [
     name
     for name in EVERYTHING
-    if name in TRANSPORT or "own_" in name or not name.startswith(("batch", "view", "workload"))
+    if name in TRANSPORT
+    or "own_" in name
+    or not name.startswith(("batch", "partition", "view", "workload"))
 ] + [
+    "partition_cases.random_layers_in_fit_evaluate_and_predict",
+    "partition_cases.eager_draws",
     "workload_cases.distributed_dataset_given_to_fit",
     "workload_cases.every_row_once_with_unseeded_shuffles",
     "workload_cases.accumulation_with_loss_scaling_and_a_save",

@@ -32,6 +32,20 @@ class ExamplesTest(parameterized.TestCase):
         )
         self.assertLess(float(output.split()[-1]), 0.02)
 
+    def test_gan(self):
+        lines = self.tfdist(
+            "run", "-n", 2, *forked(EXAMPLES / "gan.py"), "--steps", 300
+        ).splitlines()
+        first, last = (float(line.split()[-1]) for line in (lines[0], lines[-1]))
+        self.assertLess(last, first / 3)
+
+    def test_ppo(self):
+        lines = self.tfdist(
+            "run", "-n", 2, *forked(EXAMPLES / "ppo.py"), "--epochs", 5
+        ).splitlines()
+        first, last = (float(line.split()[-1]) for line in (lines[0], lines[-1]))
+        self.assertGreater(last, 2 * first)
+
     def test_bench(self):
         report = json.loads(
             self.tfdist("bench", "-n", 2, "--sizes", "4,1M", "--seconds", 0.1, "--json")

@@ -50,6 +50,7 @@ class SyncOnReadVariable(SyncedVariable):
 
     _spec_class = SyncOnReadVariableSpec
     _synchronization_kind = tf.VariableSynchronization.ON_READ
+    _is_used_in_replica = False  # Its group sets this.
 
     def _prepare(self) -> None:
         super()._prepare()

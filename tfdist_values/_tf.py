@@ -25,6 +25,7 @@ try:
         auto_control_deps,
         composite_tensor,
         constant_op,
+        func_graph,
         kernels,
         ops,
         random_seed,
@@ -33,12 +34,18 @@ try:
     )
     from tensorflow.python.ops import (
         control_flow_util,
+        control_flow_util_v2,
+        gen_math_ops,
+        gen_nn_ops,
+        gen_random_ops,
         gradients_util,
         handle_data_util,
         resource_variable_ops,
         summary_ops_v2,
     )
+    from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
     from tensorflow.python.profiler import profiler_v2
+    from tensorflow.python.saved_model import load as saved_model_load
     from tensorflow.python.saved_model import save_context
     from tensorflow.python.trackable import base as trackable
     from tensorflow.python.trackable import resource as trackable_resource

@@ -109,7 +109,7 @@ def _as_json(strategy: Any, rows: list[dict[str, float]]) -> str:
     return json.dumps(
         {
             "workers": strategy.num_workers,
-            "replicas": strategy.num_replicas_in_sync,
+            "replicas": int(strategy.num_replicas_in_sync),
             "transport": process_group.transport.name if process_group else "local",
             "results": rows,
         }

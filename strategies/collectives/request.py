@@ -1,7 +1,6 @@
 """Turns the values of a reduction or a gather into dense tensors with rules, and back."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -94,15 +93,15 @@ def scattering(values: Sequence[tf.Tensor], name: str) -> Request:
     """Sums dense tensors whose first axis counts the replicas, and gives each replica its row."""
     request = Request(name)
     for value in values:
-        request.add(functools.partial(tf.squeeze, axis=0), (value, SCATTER))
+        request.add(_unchanged, (value, SCATTER))
     return request
 
 
 def stacking(values: Sequence[tf.Tensor], name: str) -> Request:
-    """Stacks dense tensors that have one shape on all replicas."""
+    """Joins dense tensors that have one row, of one shape, on all replicas."""
     request = Request(name)
     for value in values:
-        request.add(_unchanged, (tf.expand_dims(value, 0), STACK))
+        request.add(_unchanged, (value, STACK))
     return request
 
 

@@ -23,7 +23,7 @@ class Rollback:
     """One worker's means to get back to the end of its last finished step.
 
     Attributes:
-        is_used: Whether steps are traced for that. It stays set, as their traces do.
+        is_used: Whether steps are now traced for that.
     """
 
     def __init__(self) -> None:
@@ -69,17 +69,25 @@ class Rollback:
         if id(part) not in self._totals:
             weakref.finalize(part, self._totals.pop, id(part), None)
             with tf.init_scope():
-                zeros = tf.zeros(part.shape, part.dtype)
+                zeros = tf.zeros([2, *part.shape], part.dtype)
             self._totals[id(part)] = graphs.plain_variable(zeros, part.device, "tfdist_total")
         if total is None:
             self._totals[id(part)] = None
         elif (kept := self._totals[id(part)]) is not None:
-            tf.raw_ops.AssignVariableOp(resource=kept.handle, value=total)
+            tf.raw_ops.AssignVariableOp(resource=kept.handle, value=tf.stack([total, part]))
 
     def total(self, part: tf.Variable) -> tf.Tensor | None:
         """Returns the total after the last step, or None if that is not known."""
-        kept = self._totals.get(id(part), part)
-        return None if kept is None else kept.read_value()
+        if id(part) not in self._totals:
+            return part.read_value()
+        kept = self._totals[id(part)]
+        return None if kept is None else kept.read_value()[0]
+
+    def current_total(self, part: tf.Variable) -> tf.Tensor | None:
+        """Returns the total that a step has stored, unless the part has changed since."""
+        kept = self._totals.get(id(part))
+        is_current = kept is not None and bool(tf.reduce_all(kept[1] == part))
+        return self.total(part) if is_current else None
 
     def _before_call(self, function: Any) -> None:
         if self._kept is None or self._whole or not tf.executing_eagerly():

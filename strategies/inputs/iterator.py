@@ -102,7 +102,10 @@ class DistributedIterator(
         has_value, slices = self._read()
         if tf.executing_eagerly():
             return _Fetched(has_value, self._feed.element(slices), self.element_spec)
-        return _as_optional(has_value, self._feed.element(slices), self.element_spec)
+        optional = _as_optional(has_value, self._feed.element(slices), self.element_spec)
+        get_value = optional.get_value
+        optional.get_value = lambda name=None: self._feed.remembered(get_value(name))
+        return optional
 
     def _lend(self, function: Callable[[Any], Any], steps: int) -> Any:
         """Calls a function that takes `steps` elements, even in a graph, or raises at the end."""

@@ -15,7 +15,7 @@ import tensorflow as tf
 from strategies.cluster.devices import is_gpu
 from strategies.collectives.communicator import Communicator
 from strategies.inputs import batch_spec as batches
-from strategies.inputs import card_prefetch
+from strategies.inputs import card_prefetch, replica_rows
 from strategies.inputs.batch_spec import Layout
 from strategies.inputs.inspection import Pipeline
 from strategies.runtime.logs import logger
@@ -82,7 +82,13 @@ class Feed(abc.ABC):
         if self.to_device and (len(devices) > 1 or is_gpu(devices[0])):
             pairs = zip(devices, slices, strict=True)
             slices = [[card_prefetch.on_card(v, device) for v in own] for device, own in pairs]
-        return self.layout.nest_replicas(slices, PerReplica)
+        return self.remembered(self.layout.nest_replicas(slices, PerReplica))
+
+    def remembered(self, element: Any) -> Any:
+        """Lets a step know an element's plain tensors for this worker's rows, if they are."""
+        communicator = self._communicator
+        are_rows = len(communicator.devices) == 1 < communicator.num_replicas
+        return replica_rows.remember(element) if are_rows else element
 
     @abc.abstractmethod
     def card_iterators(self, datasets: Sequence[tf.data.Dataset]) -> list[Any]:
@@ -224,6 +230,9 @@ class WholeBatches(GlobalBatches):
 
     def element(self, slices: Sequence[Sequence[Any]]) -> Any:
         return self.layout.nest(slices[0])
+
+    def remembered(self, element: Any) -> Any:
+        return element
 
     def _cut(self, leaves: Any) -> list[list[Any]]:
         return [list(leaves)]

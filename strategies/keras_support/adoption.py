@@ -33,7 +33,7 @@ def compile_in_scope(original: Wrapper, self: keras.Model, *args: Any, **kwargs:
         wanted = any(device.device_type != "CPU" for device in tf.config.list_physical_devices())
     self._jit_compile = bool(wanted) and not self.run_eagerly and model_supports_jit(self)
     self._compile_config.config["jit_compile"] = self._jit_compile
-    adopt(self)
+    adopt(self, with_metrics=False)  # A subclass's `compile` may not have made them yet.
 
 
 def optimizers_of(model: keras.Model) -> list[Any]:
@@ -62,11 +62,12 @@ def _models_in(model: keras.Model) -> list[Any]:
     return [layer for layer in model._flatten_layers() if isinstance(layer, keras.Model)]
 
 
-def adopt(model: keras.Model) -> None:
+def adopt(model: keras.Model, with_metrics: bool = True) -> None:
     """Gives each of the model's plain variables a copy on every replica, with the chief's value."""
     strategy = model.distribute_strategy
     optimizers = [*optimizers_of(model), *_mapped_optimizers(model)]
-    variables = {id(v): v for v in _variables(model, optimizers) if _is_plain(v)}
+    owners = [model, *(model.metrics if with_metrics else ()), *optimizers]
+    variables = {id(v): v for v in _variables(model, owners) if _is_plain(v)}
     for optimizer in optimizers:
         if optimizer._distribution_strategy is _tf.distribute_lib._get_default_strategy():
             optimizer._distribution_strategy = strategy
@@ -110,13 +111,12 @@ def _mapped_optimizers(model: keras.Model) -> Iterator[Any]:
             yield from (found for found in picked if isinstance(found, _Optimizer))
 
 
-def _variables(model: keras.Model, optimizers: list[keras.Optimizer]) -> list[Any]:
+def _variables(model: keras.Model, owners: list[Any]) -> list[Any]:
     # A SavedModel's functions would go on using the variables that they were loaded with.
     saved = [
         layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.TFSMLayer)
     ]
     loaded = {id(variable) for layer in saved for variable in layer.variables}
-    owners = [model, *model.metrics, *optimizers]
     return [v for owner in owners for v in owner.variables if id(v) not in loaded]
 
 

@@ -1,4 +1,4 @@
-"""Batch normalisation on a replica's own rows: synchronised, or with statistics that agree."""
+"""Batch normalisation: over the global batch, or on request over each replica's own rows."""
 
 from typing import Any
 
@@ -6,22 +6,33 @@ import keras
 import tensorflow as tf
 
 from strategies.keras_support.scope import distributed_replica
+from strategies.partitioning.moments import of_global_batch
 from strategies.replicas.context import CallState, ReplicaContext
 from strategies.runtime import graphs
 from strategies.runtime.patching import Wrapper
 from tfdist_values import MirroredVariable
 
 
-def is_synchronized(layer: keras.Layer) -> bool:
+def is_synchronized(layer: Any) -> bool:
+    """Returns whether a layer is to use the statistics of the global batch."""
     return layer.synchronized or getattr(tf.distribute.get_strategy(), "_sync_batch_norm", False)
 
 
 def moments(original: Wrapper, self: keras.Layer, inputs: Any, mask: Any) -> Any:
+    """Wraps the method that returns a batch's mean and variance."""
     replica = distributed_replica()
-    if replica is None or (replica.view is not None and replica.view.region is None):
+    if replica is None:
         return original(self, inputs, mask)
-    if is_synchronized(self):
-        return _pooled_moments(replica, inputs, mask, self._reduction_axes)
+    has_own_rows = replica.view is None or replica.view.region is not None
+    if is_synchronized(self) or not has_own_rows:
+        pooled = of_global_batch(
+            inputs,
+            self._reduction_axes,
+            mask,
+            padding=0.0 if mask is None else keras.config.epsilon(),
+            differentiates_mean=self.synchronized or mask is not None,
+        )
+        return pooled or original(self, inputs, mask)
     mean, variance = original(self, inputs, mask)
     if replica.is_top_level():
         count = tf.size(inputs) if mask is None else tf.math.count_nonzero(mask)
@@ -42,21 +53,6 @@ def moments(original: Wrapper, self: keras.Layer, inputs: Any, mask: Any) -> Any
 def _has_rows(replica: ReplicaContext) -> Any:
     region = None if replica.view is None else replica.view.region
     return True if region is None else region.has_rows
-
-
-def _pooled_moments(replica: ReplicaContext, inputs: Any, mask: Any, axes: list[int]) -> Any:
-    """Keras does not synchronise masked ones, and would count a copied row."""
-    keep = _has_rows(replica) & (True if mask is None else tf.cast(mask, tf.bool)[..., None])
-
-    def totals(*values: Any) -> list[tf.Tensor]:
-        sums = [tf.reduce_sum(tf.where(keep, v, 0), axes, keepdims=True) for v in values]
-        return replica.differentiable_reduce("SUM", sums, "batch-norm moments")
-
-    sums, count = totals(inputs, tf.ones_like(inputs))
-    count += 0.0 if mask is None else keras.config.epsilon()
-    mean = tf.math.divide_no_nan(sums, count)
-    variance = tf.math.divide_no_nan(*totals(tf.square(inputs - mean)), count)
-    return tf.squeeze(mean, axes), tf.squeeze(variance, axes)
 
 
 def _average_afterwards(layer: keras.Layer, weight: Any = 1.0) -> None:

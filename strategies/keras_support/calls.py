@@ -16,7 +16,7 @@ from strategies.inputs.dataset import DistributedDataset
 from strategies.keras_support import adoption, agreement, alone, callbacks, epochs, steps
 from strategies.keras_support.saving import read_accumulators
 from strategies.keras_support.scope import workers_of
-from strategies.partitioning.report import users_line
+from strategies.runtime import user_code
 from strategies.runtime.logs import logger
 from strategies.runtime.patching import Wrapper
 
@@ -122,7 +122,7 @@ def _started(
 def _all_call(workers: Workers, name: str) -> bool:
     assert workers.process_group is not None
     # The line tells a call that all make from one that the chief makes just before it.
-    place = os.path.basename(users_line()[1])
+    place = os.path.basename(user_code.place())
     return workers.process_group.election.all_request(f"{name} at {place}", workers.timeout)
 
 

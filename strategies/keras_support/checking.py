@@ -1,7 +1,7 @@
 """What `tfdist check` changes in Keras, in the processes that it starts and in no others.
 
-It shows an observer each update. It also makes Keras's random numbers in a step independent of how
-the batch is split: every row gets the same ones, on one device as on several.
+It shows an observer each update. In a plain `strategy.run`, where each replica draws numbers of its
+own, it also gives every row the same ones from Keras, on one device as on several.
 """
 
 import inspect
@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
+from strategies.partitioning.random.stateful import current_draws
 from strategies.replicas.context import current_replica
 from strategies.runtime.patching import Patch, Wrapper
 
@@ -40,7 +41,7 @@ class Observer(Protocol):
         """Random numbers are drawn that depend on how the batch is split."""
 
     def note_batch_norm(self) -> None:
-        """A batch normalisation was made that would not synchronise by itself."""
+        """A batch normalisation was made that does not synchronise by itself."""
 
 
 def install(observer: Observer) -> None:
@@ -48,6 +49,8 @@ def install(observer: Observer) -> None:
     import keras
     from keras.src.backend.tensorflow import random
     from keras.src.optimizers.base_optimizer import BaseOptimizer
+
+    from strategies.keras_support import update
 
     applying = threading.local()
 
@@ -63,7 +66,11 @@ def install(observer: Observer) -> None:
         observer.note_draw()
         return original(*args, **kwargs)
 
+    def plan_whole_sums(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs | {"needs_whole_sums": True})
+
     install_common(observer, keras)
+    Patch(update, "make_plan", plan_whole_sums).apply()
     Patch(BaseOptimizer, "_backend_apply_gradients", apply).apply()
     Patch(BaseOptimizer, "_clip_gradients", clip).apply()
     Patch(random, "dropout", _drop_out).apply()
@@ -95,6 +102,12 @@ def install_common(observer: Observer, keras: Any) -> None:
     Patch(keras.layers.Layer, "add_weight", add_weight).apply()
 
 
+def draws_by_replica() -> bool:
+    """Returns whether the running code's random numbers depend on how the batch is split."""
+    replica = current_replica()
+    return replica is not None and not replica.is_setting_up() and current_draws() is None
+
+
 def one_row(inputs: tf.Tensor, noise_shape: Any) -> Any:
     """Returns the shape of a dropout mask that all rows share."""
     if noise_shape is None:
@@ -107,7 +120,7 @@ def one_row(inputs: tf.Tensor, noise_shape: Any) -> Any:
 def _drop_out(
     original: Wrapper, inputs: Any, rate: Any, noise_shape: Any = None, seed: Any = None
 ) -> Any:
-    if current_replica() is None:
+    if not draws_by_replica():
         return original(inputs, rate, noise_shape, seed)
     return original(inputs, rate, one_row(tf.convert_to_tensor(inputs), noise_shape), 0)
 
@@ -115,7 +128,7 @@ def _drop_out(
 def _draw(original: Wrapper, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     # An initializer has a number for a seed, and gives the same values everywhere already.
-    if current_replica() is None or isinstance(call.arguments.get("seed"), int):
+    if not draws_by_replica() or isinstance(call.arguments.get("seed"), int):
         return original(*args, **kwargs)
     shape = tf.cast(call.arguments["shape"], tf.int32)
     call.arguments.update(shape=tf.concat([tf.ones_like(shape[:1]), shape[1:]], 0), seed=0)

@@ -1,4 +1,4 @@
-"""Keeps layers' state alike on all replicas, and their random streams apart."""
+"""Keeps the state of layers, such as their seeds and losses, right on every replica."""
 
 import collections
 import contextlib
@@ -14,8 +14,9 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from strategies.keras_support.scope import distributed_replica
 from strategies.partitioning import regions
+from strategies.partitioning.random import stateful
 from strategies.partitioning.view import current_view
-from strategies.replicas.context import CallState, ReplicaContext
+from strategies.replicas.context import CallState, ReplicaContext, current_replica
 from strategies.runtime import versions
 from strategies.runtime.patching import Wrapper
 from tfdist_values import DistributedVariable, MirroredVariable
@@ -41,12 +42,16 @@ def look_up(original: Wrapper, self: keras.Layer, *args: Any, **kwargs: Any) -> 
 def next_seed(
     original: Wrapper, self: keras.random.SeedGenerator, *args: Any, **kwargs: Any
 ) -> Any:
-    """The state stays the same everywhere, so it saves and restores on any number of replicas."""
-    replica = distributed_replica()
+    """Gives replicas the same seed in a step, and different ones where each has its own batch.
+
+    The state stays the same everywhere, so it saves and restores on any number of replicas.
+    """
+    replica = current_replica()
     if replica is None or replica.is_setting_up() or in_stateless_scope():
         return original(self, *args, **kwargs)
-    view = replica.view
-    whole = view is not None and view.region is None
+    stateful.note_generator(self.state._value)
+    view = current_view()
+    whole = view is not None and not view.draws_apart()
     is_plain = not isinstance(self.state.value, DistributedVariable)
     if view is not None and whole and view.joins_others and is_plain:
         # Made outside the scope, it may differ between workers, and their replicas share it.

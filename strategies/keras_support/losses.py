@@ -6,7 +6,6 @@ import tensorflow as tf
 from keras.src.losses import loss as keras_loss
 
 from strategies.keras_support.scope import distributed_replica
-from strategies.runtime import graphs
 from strategies.runtime.patching import Wrapper
 
 
@@ -31,9 +30,6 @@ def reduce(
         return total
     own = tf.cast(tf.reduce_sum(tf.cast(weighted, _wide(weighted.dtype))), tf.float64)
     counts = _counts(weighted, sample_weight, mask, reduction, replica.count)
-    if graphs.in_control_flow():
-        # The other replicas may not come this way, so this one must do without their counts.
-        return tf.cast(own * _scale(counts) / replica.count, total.dtype)
     (sums,) = replica.reduce("SUM", [tf.stop_gradient(tf.stack(counts))], "loss count")
     return tf.cast(own * _scale(tf.unstack(tf.stop_gradient(sums))), total.dtype)
 

@@ -1,19 +1,21 @@
-"""Puts a `GradientReducer` into the steps of a Keras optimizer's `apply`."""
+"""Plans a Keras optimizer's `apply`, and lets an `OptimizerStep` into its stages."""
 
 import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import AutocastScope
+from keras.src.backend.common import global_state
 
 from strategies.keras_support import update
 from strategies.keras_support.scope import communicator_of, distributed_replica, in_scope, is_keras
-from strategies.optimization import windows
-from strategies.optimization.reducer import Gradient, GradientReducer, current_reducer
-from strategies.replicas.context import ReplicaContext
+from strategies.optimization import execution, outside_run
+from strategies.optimization.execution import Gradient, OptimizerStep, current_step
+from strategies.optimization.plan import SumAt
+from strategies.partitioning.view import current_view
+from strategies.replicas.context import ReplicaContext, in_run
 from strategies.runtime import graphs
 from strategies.runtime.patching import Wrapper, override
 from strategies.runtime.unwrapping import unwrapped
@@ -54,20 +56,39 @@ def apply(
     _prepare(replica, self, variables)
     if len(variables) != len(grads):
         return original(self, grads, trainable_variables)  # Which says what is wrong.
-    if replica.view is None and not replica.mode.updating:
+    view = current_view()
+    if (view is None or view.checks_drift) and not replica.mode.updating:
         _check_for_drift(replica, self)
-    overwrites = [getattr(v, "overwrite_with_gradient", False) for v in variables]
-    accumulates = bool(getattr(self, "inner_optimizer", self).gradient_accumulation_steps)
-    sums_later = accumulates or update.scatters_gradients(self)
+    present = [i for i, grad in enumerate(grads) if grad is not None]
+    # Such a gradient is its variable's next value, as for a float8 scale.
+    values = [i for i in present if getattr(variables[i], "overwrite_with_gradient", False)]
+    steps = [i for i in present if i not in values] if values else present
+    given, trained = [grads[i] for i in steps], [variables[i] for i in steps]
+    plan = update.plan(replica, self, given, trained)
+    given = execution.local_gradients(given, is_summed=plan.sum_at is SumAt.NOWHERE)
+    greatest = [grads[i] for i in values]
+    if view is not None:
+        greatest = view.all_whole(greatest)
+    if values and not replica.mode.gradients_summed:
+        greatest = replica.reduce("MAX", greatest, "float8 scales")
 
-    def step(sums: list[Gradient]) -> None:
-        with AutocastScope(None):  # A deferred update may be traced from inside a layer.
-            original(self, sums, trainable_variables)
+    def keras_apply(sums: list[Gradient]) -> None:
+        placed = dict(zip([*steps, *values], [*sums, *greatest], strict=True))
+        with _without_autocast():
+            original(self, [placed.get(i) for i in range(len(grads))], trainable_variables)
 
-    if replica.view is not None and not is_keras(type(self).apply):
-        replica.view.may_defer = False
-    in_windows = not update.needs_whole_sums(self) and windows.are_used(replica, variables)
-    replica.state(GradientReducer).apply(step, grads, variables, overwrites, sums_later, in_windows)
+    OptimizerStep(replica, plan, trained).run(keras_apply, given, is_keras(type(self).apply))
+
+
+@contextlib.contextmanager
+def _without_autocast() -> Iterator[None]:
+    """A deferred update may be traced from inside a layer, which casts what it reads."""
+    scope = global_state.get_global_attribute("autocast_scope")
+    global_state.set_global_attribute("autocast_scope", None)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("autocast_scope", scope)
 
 
 def _check_for_drift(replica: ReplicaContext, optimizer: keras.Optimizer) -> None:
@@ -119,22 +140,29 @@ def build_in_scope(optimizer: keras.Optimizer | None, variables: Sequence[Any]) 
             optimizer.build(variables)
 
 
+def _apply_outside_run(original: Wrapper, self: keras.Optimizer, grads: Any, *args: Any) -> None:
+    """Outside `run`, nothing sums the gradients, so they must be the same on all workers."""
+    communicator = communicator_of(self._distribution_strategy)
+    if in_run() or communicator is None:
+        return original(self, grads, *args)
+    with outside_run.same_gradients(communicator, grads):
+        return original(self, grads, *args)
+
+
 def _clip(original: Wrapper, self: keras.Optimizer, grads: list[Gradient]) -> list[Gradient]:
     """With accumulation, Keras gets here once in k steps, just before it updates."""
-    reducer = current_reducer()
-    if reducer is not None and update.needs_whole_sums(self):
-        grads = reducer.finish_sum(grads)
-    return original(self, grads)
+    step = current_step()
+    return original(self, grads if step is None else step.sum_at(SumAt.CLIPPING, grads))
 
 
 def _check_finite(original: Wrapper, self: keras.Optimizer, grads: list[Gradient]) -> tf.Tensor:
-    finite, reducer = original(self, grads), current_reducer()
-    return finite if reducer is None else reducer.all_finite(finite)
+    finite, step = original(self, grads), current_step()
+    return finite if step is None else step.all_finite(finite)
 
 
 def _skip_late_sum(original: Wrapper, self: keras.Optimizer, grads_and_vars: Any) -> Any:
     """Keras would sum after clipping."""
-    return original(self, grads_and_vars) if current_reducer() is None else grads_and_vars
+    return original(self, grads_and_vars) if current_step() is None else grads_and_vars
 
 
 def _add_slot(
@@ -154,6 +182,7 @@ def _add_slot(
 
 
 OVERRIDES: dict[str, Wrapper] = {
+    "_backend_apply_gradients": _apply_outside_run,
     "_clip_gradients": _clip,
     "check_finite": _check_finite,
     "_all_reduce_sum_gradients": _skip_late_sum,

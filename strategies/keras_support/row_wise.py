@@ -1,7 +1,7 @@
-"""Keras's own layers and losses that treat each row by itself, and so run on a replica's rows.
+"""Keras's own layers and losses that treat each row by itself, but that the tracer cannot follow.
 
-Whatever is not listed here is followed operation by operation, which is as exact. The lists hold
-what has loops or draws random numbers, and what is common enough for its tracing time to matter.
+They have loops, or operations with no rule. Each runs as a region, on a replica's own rows. Every
+other layer is followed operation by operation.
 """
 
 import functools
@@ -16,38 +16,19 @@ from strategies.partitioning import regions, wrappers
 from strategies.partitioning.view import GlobalView, current_view
 from strategies.runtime.patching import Wrapper
 
-# By the least rank of an input that has a batch axis. Equalization takes one histogram of the whole
-# batch, so neither it nor AugMix and RandAugment, which call it, belong here.
+# By the least rank of an input that has a batch axis.
 _LAYERS = {
-    1: "AlphaDropout Dropout Embedding GaussianDropout GaussianNoise HashedCrossing Hashing "
-    "IntegerLookup StringLookup TextVectorization",
-    2: "Activation BatchNormalization CategoryEncoding Dense Discretization ELU Flatten "
-    "GroupNormalization LayerNormalization LeakyReLU PReLU ReLU RepeatVector Reshape",
-    3: "AdaptiveAveragePooling1D AdaptiveMaxPooling1D AveragePooling1D Bidirectional Conv1D "
-    "Conv1DTranspose Cropping1D DepthwiseConv1D GRU GroupedQueryAttention LSTM MaxPooling1D "
-    "MultiHeadAttention RNN STFTSpectrogram SeparableConv1D SimpleRNN SpatialDropout1D "
-    "TimeDistributed UpSampling1D ZeroPadding1D",
-    4: "AdaptiveAveragePooling2D AdaptiveMaxPooling2D AutoContrast AveragePooling2D "
-    "CenterCrop ContrastLimitedAdaptiveHistogramEqualization Conv2D Conv2DTranspose ConvLSTM1D "
-    "Cropping2D DepthwiseConv2D MaxPooling2D RandomBrightness "
-    "RandomColorDegeneration RandomColorJitter RandomContrast RandomCrop RandomElasticTransform "
-    "RandomErasing RandomFlip RandomGaussianBlur RandomGrayscale RandomHue RandomInvert "
-    "RandomPerspective RandomPosterization RandomRotation RandomSaturation RandomSharpness "
-    "RandomShear RandomTranslation RandomZoom Resizing SeparableConv2D Solarization "
-    "SpatialDropout2D UpSampling2D ZeroPadding2D",
-    5: "AdaptiveAveragePooling3D AdaptiveMaxPooling3D AveragePooling3D Conv3D Conv3DTranspose "
-    "ConvLSTM2D Cropping3D MaxPooling3D SpatialDropout3D UpSampling3D ZeroPadding3D",
+    1: "HashedCrossing IntegerLookup StringLookup TextVectorization",
+    3: "Bidirectional GRU LSTM RNN SimpleRNN",
+    4: "ConvLSTM1D",
+    5: "ConvLSTM2D",
     6: "ConvLSTM3D",
 }
 LEAST_RANKS = {
-    getattr(keras.layers, name): rank
-    for rank, names in _LAYERS.items()
-    for name in names.split()
-    if hasattr(keras.layers, name)
+    getattr(keras.layers, name): rank for rank, names in _LAYERS.items() for name in names.split()
 }
-# All their tensor arguments have the batch axis first.
+# All their tensor arguments have the rows first, and so have the masks of their dropout.
 _RECURRENT = (keras.layers.RNN, keras.layers.Bidirectional)
-_ATTENTION = (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)
 
 
 def call_layer(original: Wrapper, self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -62,11 +43,14 @@ def _call(layer: Any, call: Any, args: Any, kwargs: Any) -> Any:
     if choice := getattr(layer, wrappers.CHOICE, None):
         return wrappers.call(choice, _name(layer), call, args, kwargs)
     view = current_view()
-    if view is None or not isinstance(layer, keras.layers.Layer) or not regions.can_split(view):
+    if view is None or not isinstance(layer, keras.layers.Layer) or view.region is not None:
         return call(*args, **kwargs)
     with view.setting(piece=_name(layer), reduction="mean"):
-        if view.sees_own_batches() or (view.lazy and _splits(view, layer, args, kwargs)):
-            return regions.on_own_rows(view, call, args, kwargs)
+        if regions.can_enter(view) and (
+            view.sees_own_batches() or _is_region(view, layer, args, kwargs)
+        ):
+            with view.setting(draws_by_row=isinstance(layer, _RECURRENT)):
+                return regions.on_own_rows(view, call, args, kwargs, all_have_rows=True)
         return call(*args, **kwargs)
 
 
@@ -74,60 +58,54 @@ def _name(layer: keras.Layer) -> str:
     return f"{type(layer).__name__} {layer.name!r}"
 
 
-def _splits(view: GlobalView, layer: keras.Layer, args: Any, kwargs: Any) -> bool:
-    if type(layer) not in LEAST_RANKS:
+def _is_region(view: GlobalView, layer: keras.Layer, args: Any, kwargs: Any) -> bool:
+    least_rank = (
+        2 if type(layer) is keras.layers.BatchNormalization else LEAST_RANKS.get(type(layer))
+    )
+    if least_rank is None:
         return False
     if any(isinstance(v, (tf.Variable, keras.Variable)) for v in tf.nest.flatten((args, kwargs))):
         return False
     masks = {id(t) for t in tf.nest.flatten(kwargs.get("mask"))}
     tensors = [t for t in regions.tensors_with_rows((args, kwargs)) if id(t) not in masks]
-    if not tensors or (tensors[0].shape.rank or 0) < LEAST_RANKS[type(layer)]:
+    if not tensors or (tensors[0].shape.rank or 0) < least_rank:
         return False
     if len(tensors) == 1 or isinstance(layer, _RECURRENT):
         has_rows = regions.is_of_the_batch(view, tensors[0])
-    else:  # Another tensor, such as a mask of attention, need not have a batch axis.
-        has_rows = regions.all_divided(view, tensors)
-        if getattr(kwargs.get("attention_mask"), "shape", tf.TensorShape([0] * 3)).rank < 3:
-            return False
+    else:
+        has_rows = regions.all_sharded(view, tensors)
     return has_rows and _is_row_wise(layer, tensors[0].shape.rank)
 
 
 def _is_row_wise(layer: keras.Layer, rank: int) -> bool:
-    """Whether a listed layer's settings leave the rows apart, for an input of that rank."""
-    if "call" in vars(layer) or getattr(layer, "stateful", False) or layer.quantization_mode:
+    """Returns whether a listed layer's settings leave the rows apart, for an input of that rank."""
+    if "call" in vars(layer) or getattr(layer, "stateful", False):
         return False
-    activations = [getattr(layer, name, None) for name in ("activation", "recurrent_activation")]
-    functions = [*activations, getattr(layer, "_standardize", None), getattr(layer, "_split", None)]
-    if any(callable(f) and not is_keras(f) for f in functions):
-        return False
-    axes = tf.nest.flatten([getattr(layer, "axis", -1), getattr(layer, "_attention_axes", None)])
-    if any(axis is not None and axis % max(rank, 2) == 0 for axis in axes):
-        return False
-    if (getattr(layer, "noise_shape", None) or [None])[0] is not None:
+    names = ("activation", "recurrent_activation", "_standardize", "_split")
+    if any(callable(f := getattr(layer, name, None)) and not is_keras(f) for name in names):
         return False
     if isinstance(layer, keras.layers.BatchNormalization):
-        return not batch_norm.is_synchronized(layer)
+        return layer.axis % rank != 0 and not batch_norm.is_synchronized(layer)
     if isinstance(layer, keras.layers.TextVectorization):  # It may pad to the longest row.
         return layer._output_mode != "int" or bool(layer._output_sequence_length)
     if getattr(layer, "output_mode", "int") not in ("int", "one_hot") and rank < 2:
         return False  # A vector is then one sample.
-    return isinstance(layer, _ATTENTION) or all(map(_is_row_wise_part, layer._layers))
+    return all(map(_is_row_wise_part, layer._layers))
 
 
 def _is_row_wise_part(layer: keras.Layer) -> bool:
-    """For a layer that another holds. Keras's cells are row-wise inside a recurrent layer."""
+    """Does the same for a layer that another holds. A regulariser there may relate the rows."""
     is_known = type(layer) in LEAST_RANKS or (is_keras(layer) and "Cell" in type(layer).__name__)
-    if type(layer) is keras.Sequential:
-        return all(map(_is_row_wise_part, layer.layers))
-    return is_known and _is_row_wise(layer, 2)
+    return is_known and layer.activity_regularizer is None and _is_row_wise(layer, 2)
 
 
 def call_loss(original: Wrapper, self: Any, y_true: Any, y_pred: Any) -> Any:
-    """CTC is the one built-in loss that treats each row by itself in a loop."""
+    """Wraps a built-in loss. CTC is the only one that treats each row by itself in a loop."""
     view, call = current_view(), functools.partial(original, self)
-    if view is None or not view.lazy or not regions.can_split(view):
+    if view is None or not view.lazy or view.region is not None:
         return call(y_true, y_pred)
     with view.setting(piece=f"The loss {self.name!r}"):
-        if self.fn is keras.losses.ctc and regions.all_divided(view, [y_true, y_pred]):
+        is_ctc = self.fn is keras.losses.ctc and regions.can_enter(view)
+        if is_ctc and regions.all_sharded(view, [y_true, y_pred]):
             return regions.on_own_rows(view, call, (y_true, y_pred), {})
         return call(y_true, y_pred)

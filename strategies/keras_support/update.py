@@ -1,9 +1,8 @@
-"""Takes over the last part of an optimizer's `apply`, to fuse or shard the update."""
+"""Describes a Keras optimizer's step for its plan, and takes over its last part, the update."""
 
-import collections
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -12,13 +11,14 @@ import tensorflow as tf
 from strategies.keras_support import update_rule
 from strategies.keras_support.scope import communicator_of, is_keras
 from strategies.keras_support.variables import holding
-from strategies.optimization import fused, sharded, windows
-from strategies.optimization.reducer import GradientReducer, current_reducer
-from strategies.runtime import xla
+from strategies.optimization import execution, fused
+from strategies.optimization.execution import Gradient, current_step
+from strategies.optimization.plan import Parameter, UpdatePlan, make_plan
+from strategies.replicas.context import ReplicaContext
+from strategies.runtime import graphs
 from strategies.runtime.logs import logger
 from strategies.runtime.patching import Wrapper
 from strategies.variables.sharded import ShardedVariable, sharding
-from tfdist_values import _tf
 
 
 def creating_slot(
@@ -50,33 +50,59 @@ def _can_fuse(variable: Any) -> bool:
     return bool(size) and tf.as_dtype(variable.dtype) in update_rule.DTYPES
 
 
-def scatters_gradients(optimizer: keras.Optimizer) -> bool:
-    """Whether the update is sharded, and nothing before it needs whole gradients."""
-    if type(optimizer) is keras.optimizers.LossScaleOptimizer:
-        optimizer = optimizer.inner_optimizer
-    if needs_whole_sums(optimizer):
-        return False
-    return any(isinstance(v._value, ShardedVariable) for v in optimizer.variables)
+def plan(
+    replica: ReplicaContext,
+    optimizer: keras.Optimizer,
+    grads: Sequence[Gradient],
+    variables: Sequence[Any],
+) -> UpdatePlan:
+    """Plans a step of an optimizer that is built."""
+    is_scaler = type(optimizer) is keras.optimizers.LossScaleOptimizer
+    inner = optimizer.inner_optimizer if is_scaler else optimizer
+    accumulates = bool(getattr(optimizer, "inner_optimizer", inner).gradient_accumulation_steps)
+    is_elementwise = update_rule.is_elementwise(inner)
+    slots = [getattr(inner, name) for name in update_rule.slot_names(inner) if is_elementwise]
 
+    def described(grad: Gradient, variable: Any) -> Parameter:
+        key = inner._var_key(variable)
+        index = inner._trainable_variables_indices.get(key)
+        own = [] if index is None else [getattr(each[index], "_value", None) for each in slots]
+        return Parameter(
+            key,
+            graphs.nbytes(variable),
+            is_sparse=isinstance(grad, tf.IndexedSlices) and not accumulates,
+            can_fuse=_can_fuse(variable),
+            has_sharded_slots=any(isinstance(slot, ShardedVariable) for slot in own),
+        )
 
-def needs_whole_sums(optimizer: keras.Optimizer) -> bool:
-    """Whether the gradients must all be summed before `update_all`, which otherwise can do that."""
-    clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
-    return bool(clips) or not update_rule.is_elementwise(optimizer)
+    parameters = list(map(described, grads, variables))
+    clips = inner.clipnorm or inner.global_clipnorm or inner.clipvalue
+    needs_whole_sums = bool(clips) or not is_elementwise
+    scatters = any(each.has_sharded_slots for each in parameters) and not needs_whole_sums
+    limits = execution.limits(replica, sum(each.nbytes for each in parameters))
+    # Accumulators are partial sums, and a sharded update reduce-scatters.
+    takes_parts = replica.view is not None and (accumulates or scatters)
+    return make_plan(
+        parameters,
+        limits._replace(window=None) if is_scaler else limits,  # Overflow is checked all at once.
+        is_summed=execution.are_summed(replica, grads) and not takes_parts,
+        accumulates=accumulates,
+        needs_whole_sums=needs_whole_sums,
+    )
 
 
 def decay_later(original: Wrapper, self: keras.Optimizer, variables: Sequence[Any]) -> None:
     """Leaves weight decay to `update_all`, which knows whose update is fused."""
-    if current_reducer() is None or not update_rule.is_elementwise(self):
+    if current_step() is None or not update_rule.is_elementwise(self):
         original(self, variables)
 
 
 def update_all(
     original: Wrapper, self: keras.Optimizer, distribution: Any, grads_and_vars: Any, rate: Any
 ) -> None:
-    """Updates the variables that can be fused, and leaves the rest to Keras."""
-    reducer = current_reducer()
-    if reducer is None or not is_keras(type(self).update_step):
+    """Updates the variables as the step's plan says."""
+    step = current_step()
+    if step is None or not is_keras(type(self).update_step):
         return original(self, distribution, grads_and_vars, rate)
     if not update_rule.is_elementwise(self):
         return _with_scalars_read_once(original, self, distribution, grads_and_vars, rate)
@@ -85,55 +111,12 @@ def update_all(
         fused.Update(v, _as_gradient(g, v), rule.slots(v), _decays(self, v))
         for g, v in grads_and_vars
     ]
-    by_keras = functools.partial(_with_scalars_read_once, original, self, distribution, rate=rate)
-    variables = [each.variable for each in updates]
-    has_repeats = len(set(map(id, variables))) < len(variables)
-    if reducer.is_summed or has_repeats or not windows.are_used(reducer.replica, variables):
-        return _sum_and_update(self, reducer, rule, updates, by_keras)
-    for window in windows.split(reducer.replica, updates):
-        _sum_and_update(self, reducer, rule, window, by_keras)
 
+    def by_keras(rest: list[fused.Update]) -> None:
+        pairs = [(each.gradient, each.variable) for each in rest]
+        _with_scalars_read_once(original, self, distribution, pairs, rate)
 
-def _sum_and_update(
-    optimizer: keras.Optimizer,
-    reducer: GradientReducer,
-    rule: update_rule.KerasRule,
-    updates: list[fused.Update],
-    by_keras: Callable[[list[tuple[Any, tf.Variable]]], None],
-) -> None:
-    decay = functools.partial(type(optimizer)._apply_weight_decay, optimizer)
-    updates = reducer.finish_sum_of(updates, but=lambda u: _is_sharded(u) and _is_dense(u))
-    passes = _without_repeats(updates)
-    if len(passes) > 1:  # Keras decays a variable as often as it is listed, before any update.
-        decay([each.variable for each in updates])
-        passes = [[each._replace(decays=False) for each in one_pass] for one_pass in passes]
-    for one_pass in passes:
-        whole = [each for each in one_pass if not _is_sharded(each)]
-        shards = [each for each in one_pass if _is_sharded(each)]
-        with _tf.record.stop_recording(), xla.left_alone():
-            fused.update(rule, [u for u in whole if _is_dense(u) and _can_fuse(u.variable)])
-            sharded.update(reducer.replica, rule, shards, reducer.is_summed)
-        if rest := [u for u in whole if not (_is_dense(u) and _can_fuse(u.variable))]:
-            decay([each.variable for each in rest if each.decays])
-            by_keras([(each.gradient, each.variable) for each in rest])
-
-
-def _without_repeats(updates: Sequence[fused.Update]) -> list[list[fused.Update]]:
-    """Splits the updates into passes, so that a variable's second sees the result of its first."""
-    passes: dict[int, list[fused.Update]] = collections.defaultdict(list)
-    seen: collections.Counter[int] = collections.Counter()
-    for each in updates:
-        passes[seen[id(each.variable)]].append(each)
-        seen[id(each.variable)] += 1
-    return list(passes.values())
-
-
-def _is_sharded(update: fused.Update) -> bool:
-    return any(isinstance(slot, ShardedVariable) for slot in update.slots)
-
-
-def _is_dense(update: fused.Update) -> bool:
-    return not isinstance(update.gradient, tf.IndexedSlices)
+    step.update(rule, updates, functools.partial(type(self)._apply_weight_decay, self), by_keras)
 
 
 def _as_gradient(gradient: Any, variable: tf.Variable) -> tf.Tensor | tf.IndexedSlices:

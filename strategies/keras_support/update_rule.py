@@ -1,10 +1,12 @@
 """Turns the `update_step` of Keras's own optimizers into a function of tensors."""
 
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from strategies.keras_support.scope import is_keras
@@ -37,13 +39,24 @@ class _Form(NamedTuple):
 
 def is_elementwise(optimizer: keras.Optimizer) -> bool:
     """Whether an optimizer is one of Keras's that can be fused, with nothing put in by the user."""
-    foreign = (tf.Variable, tf.Tensor)
     if type(optimizer) not in _ELEMENTWISE or not is_keras(type(optimizer).update_step):
         return False
-    return not any(
-        isinstance(value, foreign) or name in ("update_step", "assign", "assign_add", "assign_sub")
-        for name, value in vars(optimizer).items()
-    )
+    return not any(_is_foreign(name, value) for name, value in vars(optimizer).items())
+
+
+def _is_foreign(name: str, value: Any) -> bool:
+    """Returns whether an attribute may be part of the rule, and yet not reach its trace."""
+    if isinstance(value, (tf.Variable, tf.Tensor)):
+        return True
+    if name in ("update_step", "assign", "assign_add", "assign_sub"):
+        return True
+    is_scalar = _is_setting(value) or (isinstance(value, keras.Variable) and value.shape == ())
+    return name in _hyperparameters() and not is_scalar
+
+
+@functools.cache
+def _hyperparameters() -> frozenset[str]:
+    return frozenset(name for kind in _ELEMENTWISE for name in inspect.signature(kind).parameters)
 
 
 def slot_names(optimizer: keras.Optimizer) -> tuple[str, ...]:
@@ -67,7 +80,9 @@ class KerasRule:
     def __init__(self, optimizer: keras.Optimizer, learning_rate: Any) -> None:
         own = {name: v for name, v in vars(optimizer).items() if name not in _NOT_OF_THE_RULE}
         scalars = {name: v for name, v in own.items() if isinstance(v, keras.Variable)}
-        settings = tuple((name, v) for name, v in own.items() if _is_setting(v))
+        # An array with no axes cannot be hashed, but its one element can.
+        plain = {name: v[()] if isinstance(v, np.ndarray) else v for name, v in own.items()}
+        settings = tuple((name, v) for name, v in plain.items() if _is_setting(v))
         self._optimizer = optimizer
         self._form = _Form(type(optimizer), settings, tuple(scalars), slot_names(optimizer))
         self._scalars = list(map(tf.convert_to_tensor, [learning_rate, *scalars.values()]))
@@ -101,9 +116,8 @@ class KerasRule:
 
 
 def _is_setting(value: Any) -> bool:
-    return (
-        isinstance(value, _PLAIN) or getattr(value, "shape", None) == () and hasattr(value, "item")
-    )
+    is_array = isinstance(value, (np.ndarray, np.generic))
+    return value.ndim == 0 if is_array else isinstance(value, _PLAIN)
 
 
 def _open_spec(tensor: tf.Tensor) -> tf.TensorSpec:
@@ -152,12 +166,12 @@ def _next_state(
     optimizer: Any = object.__new__(form.kind)
     attributes = vars(optimizer)
     attributes.update(form.settings)
+    attributes.update(zip(form.scalars, map(_Value, others), strict=True))
     if decays:
         weights -= (
             weights * tf.cast(optimizer.weight_decay, weights.dtype) * tf.cast(rate, weights.dtype)
         )
     values = list(map(_Value, (weights, *slots)))
-    attributes.update(zip(form.scalars, map(_Value, others), strict=True))
     attributes.update(zip(form.slots, ([value] for value in values[1:]), strict=True))
     attributes["_get_variable_index"] = lambda variable: 0
     for name, (dense, sparse) in _WRITES.items():

@@ -27,7 +27,11 @@ def after(values: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
 def next_phase(
     replica: ReplicaContext, values: Sequence[Any]
 ) -> contextlib.AbstractContextManager[object]:
-    """Is `after`, on a worker that has peers and computes on one thread."""
+    """Makes later operations wait for `values`, if this worker has peers and one compute thread.
+
+    It could not overlap computing with an exchange anyway, and a fixed order keeps the workers in
+    step.
+    """
     in_phases = replica.communicator.workers.size > 1 and has_one_thread(replica)
     return after(values) if in_phases else contextlib.nullcontext()
 

@@ -6,10 +6,10 @@ from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
 
-from strategies.collectives import request
 from strategies.collectives.bucketing import LARGE, buckets, joined
 from strategies.optimization import fused, phases
 from strategies.optimization.fused import Rule, Update
+from strategies.placement import Partial, Partition, Replicate, Shard, redistribute
 from strategies.replicas.context import ReplicaContext
 from strategies.runtime.graphs import nbytes
 from strategies.variables.sharded import as_shards, from_shards, shard_size
@@ -37,9 +37,17 @@ def update(replica: ReplicaContext, rule: Rule, updates: Sequence[Update], summe
     with phases.next_phase(replica, shards):
         for bucket in exchanges:
             own, shards = shards[: len(bucket)], shards[len(bucket) :]
-            gathered = replica.exchange(request.stacking(own, "weight all_gather"))
+            rows = [shard[None] for shard in own]
+            gathered = redistribute(
+                replica, rows, _sharded(replica), Replicate(), "weight all_gather"
+            )
             for group, weights in zip(bucket, gathered, strict=True):
                 _write_weights(group, weights, replica.count)
+
+
+def _sharded(replica: ReplicaContext) -> Shard:
+    """Returns the placement of a slot, once `as_shards` has given it a row for each replica."""
+    return Shard(0, Partition.one_row_each(replica))
 
 
 def _groups(updates: Sequence[Update], limit: int) -> list[list[Update]]:
@@ -65,12 +73,9 @@ def _own_gradients(
         for group, sparse in zip(bucket, is_sparse, strict=True)
         if not sparse
     ]
-    if summed or not dense:
-        own = [shards[replica.global_index] for shards in dense]
-    else:
-        asked = request.scattering(dense, "gradient reduce_scatter")
-        asked.is_gradient = True
-        own = replica.exchange(asked)
+    source, name = Replicate() if summed else Partial(), "gradient reduce_scatter"
+    rows = redistribute(replica, dense, source, _sharded(replica), name, is_gradient=True)
+    own = [tf.squeeze(row, 0) for row in rows]
     return [
         _own_elements(replica, group[0]) if sparse else own.pop(0)
         for group, sparse in zip(bucket, is_sparse, strict=True)

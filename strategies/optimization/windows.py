@@ -5,12 +5,11 @@ holds all gradients at once. Here it goes on only as earlier windows have been u
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from strategies.collectives.bucketing import buckets
 from strategies.optimization import phases
-from strategies.optimization.fused import Update
 from strategies.replicas.context import ReplicaContext
 from strategies.runtime import graphs
 
@@ -19,44 +18,44 @@ _WINDOW_BYTES = 32 << 20
 _SHAPES = ("Rank", "Shape", "ShapeN", "Size")
 
 
-def are_used(replica: ReplicaContext, variables: Sequence[tf.Variable]) -> bool:
-    """Whether an update of these variables goes by windows. All workers decide alike.
+def size(replica: ReplicaContext, total_bytes: int) -> int | None:
+    """Returns the bytes in a window, or None for no windows. All workers decide alike.
 
     A graph does not show that a worker's replicas wait for each other, so with several, a delay
-    could be for ever. Cards are left to work ahead of the host. With backups, no variable may be
+    could be for ever. GPUs are left to work ahead of the host. With backups, no variable may be
     written while an exchange can still fail.
     """
     communicator = replica.communicator
     one_each = communicator.num_replicas == communicator.workers.size
     is_traced = tf.compat.v1.get_default_graph().building_function and not tf.executing_eagerly()
     if not (is_traced and one_each) or communicator.has_device_collectives:
-        return False
-    if communicator.workers.rollback.is_used:
-        return False
-    return sum(map(graphs.nbytes, variables)) > 2 * _limit(replica)
+        return None
+    limit = _limit(replica)
+    return limit if total_bytes > 2 * limit and not communicator.workers.rollback.is_used else None
 
 
-def split(replica: ReplicaContext, updates: Sequence[Update]) -> Iterator[list[Update]]:
-    """Yields the windows, last layer first. Trace each one's update before taking the next.
+def in_turn(replica: ReplicaContext, windows: Sequence[Sequence[Any]]) -> Iterator[None]:
+    """Yields once for each window of gradients. Trace its update before taking the next.
 
     No cycle can form: nothing is delayed that an earlier operation with an effect needs, and
     TensorFlow keeps such operations in the order in which they were traced.
     """
+    if len(windows) == 1:
+        yield
+        return
     graph = tf.compat.v1.get_default_graph()
-    sizes = {i: graphs.nbytes(each.variable) for i, each in reversed(list(enumerate(updates)))}
     # With a second thread, one window is computed while the one before it travels.
     ahead = 1 if phases.has_one_thread(replica) else 2
     needed: set[tf.Operation] = set()
     finished: list[tf.Operation] = []
     start = 0
-    for positions in buckets(sizes, _limit(replica)):
-        window = [updates[position] for position in reversed(positions)]
+    for gradients in windows:
         graphs.add_ancestors(needed, filter(graphs.may_have_effect, graph.get_operations()[start:]))
-        own = graphs.add_ancestors(needed, _sources(window, graph))
+        own = graphs.add_ancestors(needed, _sources(gradients, graph))
         if len(finished) >= ahead:
             _delay(own, until=finished[-ahead])
         start = graph.num_operations()
-        yield window
+        yield
         finished.append(tf.group(graphs.writes_since(graph, start)))
 
 
@@ -64,9 +63,9 @@ def _limit(replica: ReplicaContext) -> int:
     return max(_WINDOW_BYTES, replica.communicator.bytes_per_pack)
 
 
-def _sources(window: Sequence[Update], graph: tf.Graph) -> list[tf.Operation]:
-    """The operations that yield the gradients. A branch cannot delay those from outside it."""
-    tensors = tf.nest.flatten([each.gradient for each in window], expand_composites=True)
+def _sources(gradients: Sequence[Any], graph: tf.Graph) -> list[tf.Operation]:
+    """Returns the operations that yield gradients. A branch cannot delay those from outside it."""
+    tensors = tf.nest.flatten(gradients, expand_composites=True)
     return [t.op for t in tensors if tf.is_symbolic_tensor(t) and t.graph is graph]
 
 

@@ -1,90 +1,91 @@
-"""Calls a layer or a function on each replica's own rows, or on the whole batch."""
+"""Regions: calls of a layer or a function on each replica's own rows, which are not traced into."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from strategies.partitioning import partition as moves
 from strategies.partitioning import report
-from strategies.partitioning.partition import Partition
-from strategies.partitioning.placements import Partial, Rows
-from strategies.partitioning.view import GlobalView, Origin, Scope, current_view
+from strategies.partitioning.global_tensor import GlobalTensor, Origin
+from strategies.partitioning.plan import Plan
+from strategies.partitioning.view import GlobalView, Scope, current_view, first_axis_of
+from strategies.placement import Partial, Partition, Shard
+from strategies.placement.partition import zero_unless
 from strategies.runtime import graphs
 from strategies.runtime.unwrapping import container_of
 from tfdist_values import _tf
 
-_TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
+TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 
 # Keras hangs these on a tensor, and they must go where it goes.
 _COMPANIONS = ("_keras_mask", "_keras_logits")
+_CAUSE = "a layer's input"
 
 
 def tensors_with_rows(structure: Any) -> list[Any]:
+    """Returns the tensors in a nest that are not scalars."""
     leaves = tf.nest.flatten(structure)
-    return [leaf for leaf in leaves if isinstance(leaf, _TENSORS) and leaf.shape.rank != 0]
+    return [leaf for leaf in leaves if isinstance(leaf, TENSORS) and leaf.shape.rank != 0]
 
 
-def index_of(value: Any) -> tf.Tensor:
-    """The tensor that stands for a value's first axis, and that a cast leaves as it is."""
-    if isinstance(value, tf.RaggedTensor):
-        return value.row_splits
-    return value.dense_shape if isinstance(value, tf.SparseTensor) else value
-
-
-def _with_companions(convert: Callable[[Any], Any], value: Any) -> Any:
-    result = convert(value)
-    for name in _COMPANIONS if result is not value else ():
-        if (companion := getattr(value, name, None)) is not None:
-            setattr(result, name, convert(companion))
-    return result
-
-
-def is_divided(view: GlobalView, value: Any) -> bool:
-    """Whether each replica holds its own rows of the first axis."""
-    placement = view.placement(value)
-    return isinstance(placement, Rows) and placement.axis == 0
+def is_sharded(view: GlobalView, value: Any) -> bool:
+    """Returns whether each replica holds its own rows of a tensor's first axis."""
+    return getattr(view.shard(value), "axis", None) == 0
 
 
 def is_of_the_batch(view: GlobalView, value: Any) -> bool:
-    """Whether it is divided, or whole and as large as the batch makes it."""
-    return is_divided(view, value) or view.origin(index_of(value)) is Origin.BATCH
+    """Returns whether a tensor is sharded, or whole and as large as the batch makes it."""
+    return is_sharded(view, value) or view.lineage(first_axis_of(value)).origin is Origin.BATCH
 
 
-def _partition_of(view: GlobalView, value: Any) -> Partition:
-    placement = view.placement(value)
-    if isinstance(placement, Rows) and placement.axis == 0:
-        return placement.partition
-    if known := view.first_axis(index_of(value)):
-        return known
-    rows = moves.length(view.all_whole(value, "a layer's input"))
-    if not isinstance(rows, int) and tf.executing_eagerly():
-        rows = int(rows)
-    for partition in view.partitions if isinstance(rows, int) else ():
-        if isinstance(partition.rows, int) and partition.rows == rows:
-            return partition
-    return Partition.even(view.replica, rows)
+def all_sharded(view: GlobalView, values: Sequence[Any]) -> bool:
+    """Returns whether the first axes of some tensors are all sharded in one way."""
+    return len(set(map(view.shard, values))) == 1 and is_sharded(view, values[0])
 
 
-def on_own_rows(view: GlobalView, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Calls `function` with this replica's part of each first axis, and joins its results."""
-    batched = tensors_with_rows((args, kwargs))
-    if not batched:
+def can_enter(view: GlobalView) -> bool:
+    """Returns whether a region may start here. A branch or a loop is given whole tensors."""
+    if view.scope is not Scope.GLOBAL or not view.splits:
+        return False
+    if not view.lazy:
+        return view.sees_own_batches()
+    return view.is_top_level() and view.plan is not Plan.SPLIT_OPERATIONS
+
+
+def on_own_rows(
+    view: GlobalView,
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    all_have_rows: bool = False,
+) -> Any:
+    """Calls `function` with this replica's rows of the batch, and joins its results.
+
+    Unless `all_have_rows`, an argument that does not come from the batch is passed whole. If it
+    may have the batch's rows all the same, there is no region, and the call is traced as usual.
+    """
+    tensors = tensors_with_rows((args, kwargs))
+    takes_all = all_have_rows or view.own_batches
+    first = next((t for t in tensors if takes_all or is_of_the_batch(view, t)), None)
+    has_rows = {id(t): takes_all or _has_rows(view, t, first) for t in tensors}
+    if first is None or None in has_rows.values():
         return function(*args, **kwargs)
-    view.check_reverse_mode([index_of(value) for value in batched])
+    view.check_reverse_mode([first_axis_of(value) for value in tensors])
+    passed: list[tuple[Any, Any]] = []
     with view.internal():
-        partition = _partition_of(view, batched[0])
+        partition = view.partition_for(first)
 
         def own(value: Any) -> Any:
-            if not isinstance(value, _TENSORS):
+            if not isinstance(value, TENSORS):
                 return value
-            if view.own_batches and value.shape.rank != 0:
-                return view.rows(value, 0, _partition_of(view, value))
-            if value.shape.rank == 0 or _lacks_rows(view, value, batched[0]):
-                return (
-                    view.shared(value, "a layer's input") if isinstance(value, tf.Tensor) else value
-                )
-            return view.rows(value, 0, partition, "a layer's input")
+            if value.shape.rank == 0 or not has_rows.get(id(value), True):
+                result = view.shared(value, _CAUSE) if isinstance(value, tf.Tensor) else value
+            elif view.own_batches:
+                result = view.rows(value, Shard(0, view.partition_for(value)))
+            else:
+                result = view.rows(value, Shard(0, partition), _CAUSE)
+            passed.append((value, result))
+            return result
 
         args, kwargs = map_arguments(own, args, kwargs)
     with (
@@ -92,33 +93,94 @@ def on_own_rows(view: GlobalView, function: Callable[..., Any], args: Any, kwarg
         _tf.record.VariableWatcher() as watcher,
     ):
         results = function(*args, **kwargs)
+    _drop_cleared_masks(passed)
     with view.internal():
         view.summed.end_region(partition.has_rows)
         if not view.lazy:
-            _note_split(view, {id(container_of(v)) for v in watcher.watched_variables()})
+            _note_local_use(view, {id(container_of(v)) for v in watcher.watched_variables()})
         return map_tensors(lambda value: leave(view, partition, value), results)
 
 
+def leave(view: GlobalView, partition: Partition, value: Any) -> Any:
+    """Returns the global view of something that a region has computed from its rows."""
+    if not isinstance(value, TENSORS):
+        return value
+    with view.internal():
+        if value.shape.rank == 0:
+            return _combined(view, partition, value)
+        # Of a batch whose leaves have different numbers of rows, it may have those of any.
+        is_known = not view.own_batches or len(view.partitions) <= 1
+        if view.lazy and isinstance(value, tf.Tensor) and is_known:
+            _check_rows(view, partition, value)
+            return view.placeholder(GlobalTensor(value, Shard(0, partition)))
+        whole = partition.gather_any(value)
+        for part in tf.nest.flatten(whole, expand_composites=True):
+            view.mark(part, Origin.BATCH)
+        return whole
+
+
+def on_whole_batch(view: GlobalView, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls `function` with all rows of each tensor, and shards nothing that it calls."""
+    passed: list[tuple[Any, Any]] = []
+
+    def whole(value: Any) -> Any:
+        passed.append((value, view.all_whole(value, report.FORCED)))
+        return passed[-1][1]
+
+    if view.is_tracing():
+        args, kwargs = map_arguments(whole, args, kwargs)
+    with view.setting(splits=False):
+        results = function(*args, **kwargs)
+    _drop_cleared_masks(passed)
+    return results
+
+
 def map_tensors(function: Callable[[Any], Any], structure: Any) -> Any:
-    """Unlike `tf.nest.map_structure`, this keeps what holds no tensor as the object that it is."""
-    if not any(isinstance(leaf, _TENSORS) for leaf in tf.nest.flatten(structure)):
+    """Maps a nest, with Keras's masks. What holds no tensor stays the object that it is."""
+    if not any(isinstance(leaf, TENSORS) for leaf in tf.nest.flatten(structure)):
         return structure
     return tf.nest.map_structure(lambda leaf: _with_companions(function, leaf), structure)
 
 
 def map_arguments(function: Callable[[Any], Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
-    return [map_tensors(function, arg) for arg in args], {
-        k: map_tensors(function, v) for k, v in kwargs.items()
-    }
+    """Does `map_tensors` for each argument of a call."""
+    keywords = {name: map_tensors(function, value) for name, value in kwargs.items()}
+    return [map_tensors(function, value) for value in args], keywords
 
 
-def _lacks_rows(view: GlobalView, value: Any, first: Any) -> bool:
-    """Whether an argument's first axis is not that of the first argument."""
+def _with_companions(convert: Callable[[Any], Any], value: Any) -> Any:
+    result = convert(value)
+    for name in _COMPANIONS if result is not value else ():
+        if (companion := getattr(value, name, None)) is not None:
+            setattr(result, name, convert(companion))
+        elif hasattr(result, name):
+            delattr(result, name)
+    return result
+
+
+def _drop_cleared_masks(passed: Sequence[tuple[Any, Any]]) -> None:
+    """Attention clears the masks of its inputs, and the layers after it must then miss them too."""
+    mask = _COMPANIONS[0]
+    for original, given in passed:
+        if getattr(original, mask, None) is not None and getattr(given, mask, None) is None:
+            delattr(original, mask)
+
+
+def _has_rows(view: GlobalView, value: Any, first: Any) -> bool | None:
+    """Returns whether a tensor's first axis is that of `first`, or None if only lengths agree."""
+    if first is None or is_sharded(view, value):
+        return first is not None
     own, rows = (v.shape[0] if v.shape.rank else None for v in (value, first))
-    return own not in (None, rows) and (rows is not None or not is_of_the_batch(view, value))
+    if own is not None and own != rows:
+        return None if rows is None and is_of_the_batch(view, value) else False
+    partitions = [view.lineage(first_axis_of(v)).first_axis for v in (value, first)]
+    is_same = partitions[0] is not None and partitions[0] is view.partition_for(first)
+    return True if value is first or is_same else None
 
 
-def _note_split(view: GlobalView, variables: set[int]) -> None:
+def _note_local_use(view: GlobalView, variables: set[int]) -> None:
+    """Notes variables whose gradients differ between replicas, though there are no placeholders."""
+
     def note(_: Any = None) -> None:
         if (running := current_view()) is not None:
             running.local_variables = (running.local_variables or set()) | variables
@@ -126,22 +188,6 @@ def _note_split(view: GlobalView, variables: set[int]) -> None:
     note()
     if not view.is_top_level():
         graphs.on_each_call(note)
-
-
-def leave(view: GlobalView, partition: Partition, value: Any) -> Any:
-    """Returns the global view of something that local code has computed from its rows."""
-    if not isinstance(value, _TENSORS):
-        return value
-    with view.internal():
-        if value.shape.rank == 0:
-            return _combined(view, partition, value)
-        if view.lazy and isinstance(value, tf.Tensor) and len(view.partitions) <= 1:
-            _check_rows(view, partition, value)
-            return view.stand_in(Rows(value, 0, partition))
-        whole = partition.gather_any(value)
-        for part in tf.nest.flatten(whole, expand_composites=True):
-            view.mark(part, Origin.BATCH)
-        return whole
 
 
 def _check_rows(view: GlobalView, partition: Partition, value: tf.Tensor) -> None:
@@ -159,30 +205,8 @@ def _combined(view: GlobalView, partition: Partition, value: tf.Tensor) -> Any:
             f"{view.piece} returned a {value.dtype.name} scalar, which cannot be a mean over the "
             'rows. If it is a count, use strategies.per_replica(..., reduction="sum").'
         )
-    summand = value * partition.fraction(value.dtype) if view.reduction == "mean" else value
-    summand = moves.zero_unless(partition.has_rows, summand)
+    part = value * partition.fraction(value.dtype) if view.reduction == "mean" else value
+    part = zero_unless(partition.has_rows, part)
     if view.lazy:
-        return view.stand_in(Partial(summand))
-    return view.replica.differentiable_reduce("SUM", [summand], "a per-replica scalar")[0]
-
-
-def on_whole_batch(view: GlobalView, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Calls `function` with all rows of each tensor, and divides nothing that it calls."""
-
-    def whole(value: Any) -> Any:
-        return view.all_whole(value, report.FORCED)
-
-    if view.is_tracing():
-        args, kwargs = map_arguments(whole, args, kwargs)
-    with view.setting(splits=False):
-        return function(*args, **kwargs)
-
-
-def can_split(view: GlobalView) -> bool:
-    """In a traced branch or loop, all that comes from outside is whole already."""
-    return view.scope is Scope.GLOBAL and view.splits and (not view.lazy or view.is_top_level())
-
-
-def all_divided(view: GlobalView, values: Sequence[Any]) -> bool:
-    partitions = {getattr(view.placement(value), "partition", None) for value in values}
-    return len(partitions) == 1 and all(is_divided(view, value) for value in values)
+        return view.placeholder(GlobalTensor(part, Partial()))
+    return view.replica.differentiable_reduce("SUM", [part], "a per-replica scalar")[0]

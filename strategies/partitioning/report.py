@@ -1,23 +1,15 @@
-"""Tells the user, once, which pieces of a step run on the whole batch."""
+"""Tells the user, once for the job, which pieces of a step run on the whole batch."""
 
+import collections
 import dataclasses
-import math
-import os
-import sysconfig
 import weakref
 from typing import Any
 
 import tensorflow as tf
 
+from strategies.runtime import graphs, user_code
 from strategies.runtime.logs import logger
-from tfdist_values import _tf
 
-_PYTHON = (sysconfig.get_path("stdlib"), "<frozen")
-_LIBRARIES = tuple(
-    os.path.join(os.path.dirname(os.path.dirname(str(beside.__file__))), package, "")
-    for beside, packages in ((tf, "tensorflow keras optree"), (_tf, "strategies tfdist_values"))
-    for package in packages.split()
-)
 FORCED = "strategies.whole_batch"
 
 _said: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()
@@ -25,36 +17,48 @@ _said: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()
 
 @dataclasses.dataclass
 class _Piece:
+    """A layer or function that needs all rows: why, where, and the tensors that it gathers."""
+
     cause: str
     line: str
     gathered: list[tf.Tensor] = dataclasses.field(default_factory=list)
 
-    def amount(self) -> str:
-        sizes = [t.dtype.size * math.prod(n or 1 for n in t.shape or ()) for t in self.gathered]
+    def cost(self) -> str:
+        if not self.gathered:
+            return "every replica computes it for all rows"
         if all(tensor.shape.is_fully_defined() for tensor in self.gathered):
-            return f"{sum(sizes):,} bytes a step"
-        return f"{sum(sizes):,} bytes a step for each row and position"
+            return f"it gathers {sum(map(graphs.nbytes, self.gathered)):,} bytes a step"
+        kinds = collections.Counter(f"{t.dtype.name} {t.shape}" for t in self.gathered)
+        listed = ", ".join(kind if n == 1 else f"{n} x {kind}" for kind, n in kinds.items())
+        return f"each step gathers {listed}"
 
 
 class Report:
-    """Collects the pieces of one trace."""
+    """Collects the pieces of one trace that need all rows.
+
+    Attributes:
+        is_consequence: Whether what is gathered now only has to match the result of the last
+            piece, which then gets the blame.
+    """
 
     def __init__(self) -> None:
         self._pieces: dict[str, _Piece] = {}
+        self._last: _Piece | None = None
+        self.is_consequence = False
 
     def add(self, piece: str | None, cause: str, gathered: tf.Tensor | None = None) -> None:
         """Notes that `cause` needs all rows, in `piece` or else in the user's running function."""
-        function, line = users_line()
-        entry = self._pieces.setdefault(
-            piece or function or "A part of the step", _Piece(cause, line)
-        )
+        if self._last is None or not self.is_consequence:
+            frame, _ = user_code.innermost()
+            name = piece or getattr(frame, "name", "A part of the step")
+            self._last = self._pieces.setdefault(name, _Piece(cause, user_code.place(frame)))
         if gathered is not None:
-            entry.gathered.append(gathered)
+            self._last.gathered.append(gathered)
 
     def log(self, strategy: tf.distribute.Strategy, caller: str) -> None:
-        """`caller` stands in for the line of a piece that has none of the user's code."""
+        """Warns of each piece. `caller` replaces the line of one that has no code of the user's."""
         for name, piece in self._pieces.items():
-            detail = f"That keeps the one-device result, and gathers {piece.amount()}."
+            detail = f"That keeps the one-device result, but {piece.cost()}."
             if piece.cause != FORCED:
                 detail += (
                     " If its rows do not affect each other, wrap it in strategies.per_replica."
@@ -64,17 +68,8 @@ class Report:
 
 
 def say_once(strategy: tf.distribute.Strategy, news: str, detail: str) -> None:
+    """Logs a warning that holds for all workers: on the chief, and the first time only."""
     said = _said.setdefault(strategy, set())
-    if news not in said:
+    if news not in said and strategy.is_chief:
         said.add(news)
         logger.warning("%s%s", news, detail)
-
-
-def users_line() -> tuple[str, str]:
-    """The innermost running function that is not a library's, and text such as " at f.py:3"."""
-    for frame in reversed(list(_tf.tf_stack.extract_stack())):
-        path = frame.filename
-        standard = path.startswith(_PYTHON) and "-packages" not in path
-        if not standard and not path.startswith(_LIBRARIES):
-            return frame.name, f" at {path}:{frame.lineno}"
-    return "", ""

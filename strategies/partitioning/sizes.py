@@ -6,27 +6,56 @@ a shape stay on each replica's own rows.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from strategies.partitioning.partition import length
-from strategies.partitioning.placements import Rows, Size
+from strategies.placement import Partition, Shard
+from strategies.placement.partition import Length, length
 from tfdist_values import _tf
 
-# Returns the entries of an integer scalar or vector, or None if their number is not known.
+# Returns the entries of an integer scalar or vector, or None if it is not followed.
 Lookup: TypeAlias = Callable[[tf.Tensor], np.ndarray | None]
 
+SHAPES = ("Shape", "ShapeN", "Size")
 OPERATIONS = frozenset(
     {"Cast", "ConcatV2", "GatherV2", "Identity", "Mul", "Pack", "Prod", "Slice", "StridedSlice"}
     | {"Unpack"}
 )
 _SELECTIONS = ("GatherV2", "Slice", "StridedSlice")
+# A longer vector is data and not a shape, and each entry would cost operations to follow.
+_MAX_RANK = 16
+
+
+class Size(NamedTuple):
+    """One entry of a shape.
+
+    Attributes:
+        value: A Python int, or a scalar of the shape's dtype.
+        partition: If given, the value is a multiple of its rows.
+        factors: For a tensor that is a product of numbers and of open axes' lengths, those
+            numbers, and a None for each such axis.
+    """
+
+    value: Length
+    partition: Partition | None = None
+    factors: tuple[int | None, ...] | None = None
+
+    def known_factors(self) -> tuple[int | None, ...] | None:
+        """Returns `factors`, or the value itself where the trace knows it."""
+        return self.factors if tf.is_tensor(self.value) else (self.value,)
+
+    def cast(self, dtype: tf.DType) -> "Size":
+        """Returns the entry in an integer dtype. One that does not fit wraps, as in a kernel."""
+        if tf.is_tensor(self.value):
+            return self._replace(value=tf.cast(self.value, dtype))
+        span = 1 << 8 * dtype.size
+        return self._replace(value=(self.value + span // 2) % span - span // 2)
 
 
 def array(entries: Sequence[Size] | Size) -> np.ndarray:
-    """NumPy alone would take each `Size` apart, as it is a tuple."""
+    """Returns an object array of entries. NumPy alone would take each apart, as it is a tuple."""
     result = np.empty(() if isinstance(entries, Size) else len(entries), object)
     for index, entry in zip(np.ndindex(result.shape), _listed(entries), strict=True):
         result[index] = entry
@@ -37,59 +66,64 @@ def _listed(entries: Sequence[Size] | Size) -> Sequence[Size]:
     return [entries] if isinstance(entries, Size) else entries
 
 
-def of_rows(shape: tf.TensorShape, rows: Rows) -> list[Size]:
-    """The shape of the whole of a tensor that is divided by rows."""
+def of_sharded(shape: tf.TensorShape, local: tf.Tensor, shard: Shard) -> list[Size]:
+    """Returns the whole shape of a sharded tensor, of which the trace knows `shape`."""
 
     def size(axis: int) -> Size:
-        partition = rows.partition if axis == rows.axis else None
+        partition = shard.partition if axis == shard.axis else None
         if shape[axis] is not None:
             return Size(shape[axis], partition)
-        local = length(rows.local, axis)
-        return Size(partition.whole_length(local) if partition else local, partition)
+        own = length(local, axis)
+        return Size(partition.whole_length(own) if partition else own, partition, (None,))
 
     return [size(axis) for axis in range(shape.rank)]
 
 
 def constant(tensor: tf.Tensor) -> np.ndarray | None:
-    """The tensor's value, if the trace can compute it."""
+    """Returns a tensor's value, if the trace can compute it."""
     value = tf.get_static_value(tensor)
     return _tf.tensor_util.try_evaluate_constant(tensor) if value is None else value
 
 
 def of_tensor(tensor: tf.Tensor) -> np.ndarray | None:
-    """The entries of an integer tensor that does not come from the shape of any rows."""
-    if tensor.shape.rank not in (0, 1) or not tensor.shape.is_fully_defined():
+    """Returns the entries of an integer tensor that does not come from a sharded one's shape."""
+    count = tensor.shape.num_elements()
+    if tensor.shape.rank not in (0, 1) or count is None or count > _MAX_RANK:
         return None
     value = constant(tensor)
     known = np.ravel(tf.get_static_value(tensor, partial=True) if value is None else value)
-    if len(known) != tensor.shape.num_elements():
-        known = np.full(tensor.shape.num_elements(), None)
+    if len(known) != count:
+        known = np.full(count, None)
 
     def entry(index: int) -> Size:
         if known[index] is not None:
             return Size(int(known[index]))
-        return Size(tf.cast(tensor[index] if tensor.shape.rank else tensor, tf.int32))
+        return Size(tensor[index] if tensor.shape.rank else tensor)
 
     entries = [entry(index) for index in range(len(known))]
     return array(entries if tensor.shape.rank else entries[0])
 
 
-def product(entries: Sequence[Size]) -> Size:
-    return functools.reduce(
-        lambda a, b: Size(a.value * b.value, a.partition or b.partition), entries, Size(1)
-    )
+def product(entries: Sequence[Size], dtype: tf.DType = tf.int32) -> Size:
+    """Multiplies entries in an integer dtype."""
+
+    def times(a: Size, b: Size) -> Size:
+        first, second = a.known_factors(), b.known_factors()
+        factors = None if first is None or second is None else first + second
+        return Size(a.value * b.cast(dtype).value, a.partition or b.partition, factors).cast(dtype)
+
+    return functools.reduce(times, entries, Size(1))
 
 
-def to_tensor(entries: np.ndarray, dtype: tf.DType) -> tf.Tensor:
-    """Packs a vector entry by entry, from which TensorFlow infers the most."""
-    values = [entry.value for entry in entries.flat]
-    values = [tf.cast(value, dtype) if tf.is_tensor(value) else value for value in values]
+def to_tensor(entries: Any, dtype: tf.DType) -> tf.Tensor:
+    """Packs an array of entries one by one, from which TensorFlow infers the most."""
+    values = [entry.cast(dtype).value for entry in entries.flat]
     return tf.convert_to_tensor(values if entries.ndim else values[0], dtype)
 
 
 def evaluate(op: tf.Operation, lookup: Lookup) -> list[np.ndarray] | None:
     """Returns the entries of each output of one of `OPERATIONS`, or None if they are unknown."""
-    outputs = op.outputs
+    outputs, dtype = op.outputs, op.outputs[0].dtype
     if any(t.dtype not in (tf.int32, tf.int64) or t.shape.rank not in (0, 1) for t in outputs):
         return None
     count = 1 if op.type in ("Prod", *_SELECTIONS) else -1 if op.type == "ConcatV2" else None
@@ -97,13 +131,13 @@ def evaluate(op: tf.Operation, lookup: Lookup) -> list[np.ndarray] | None:
     arguments = [entries for entries in found if entries is not None]
     if len(arguments) < len(found):
         return None
-    flat = [entry for entries in arguments for entry in entries.flat]
+    flat = [entry.cast(dtype) for entries in arguments for entry in entries.flat]
     if op.type == "Unpack":
         return [array(entry) for entry in flat]
     if op.type in _SELECTIONS:
         return _selected(op, flat)
     if op.type in ("Mul", "Prod"):
-        return [array(product(flat))] if outputs[0].shape.rank == 0 else None
+        return [array(product(flat, dtype))] if outputs[0].shape.rank == 0 else None
     return [array(flat if outputs[0].shape.rank else flat[0])]
 
 

@@ -1,135 +1,215 @@
-"""Runs a one-device step on a strategy's replicas."""
+"""`Step`, which runs a function that was written for one device on all of a strategy's replicas.
+
+`strategy.function` and the steps of Keras 3 and Keras 2 all go through it.
+"""
 
 import contextlib
-import secrets
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from strategies.partitioning import batches, report, tracer
-from strategies.partitioning.batches import OwnBatches, Signature
-from strategies.partitioning.view import GlobalView, Plan, Retrace
-from strategies.replicas.context import current_replica
-from tfdist_values import PerReplica, _tf, select_replica
+from strategies.cluster.devices import copy_to, is_gpu
+from strategies.partitioning import batches, own_rows, report, tracer
+from strategies.partitioning.effects import Changes
+from strategies.partitioning.own_rows import Signature
+from strategies.partitioning.plan import Plan, Retrace
+from strategies.partitioning.random.state import RandomState, Trace
+from strategies.partitioning.random.stateful import Draws
+from strategies.partitioning.regions import TENSORS, tensors_with_rows
+from strategies.partitioning.view import GlobalView
+from strategies.replicas.context import ReplicaContext, current_replica
+from strategies.runtime import graphs, user_code
+from tfdist_values import PerReplica, select_replica
 
 _WHOLE = ". That keeps the one-device result, but is no faster than one device."
 _SEPARATE = ", so each replica's layers see only its own batch."
+_FALLBACKS = {
+    Plan.WHOLE: "runs on the whole batch on every replica",
+    Plan.SPLIT_OPERATIONS: "gathers the batch for its loops and for what per_replica wraps",
+}
+_serials = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How a step is traced.
+
+    Attributes:
+        name: What messages call it.
+        jit_compile: Whether to compile it with XLA, between its exchanges.
+        reduce_retracing: As for `tf.function`.
+        has_one_trace: Whether one device would serve all shapes with one trace.
+        is_alone: Whether this worker runs it without the others, on whole batches.
+        is_for_keras: Whether its argument is one batch and its results are for callbacks. If the
+            leaves of such a batch have different numbers of rows, as with a graph's nodes and
+            edges, each replica's layers see only their own.
+        results_on_host: Whether to copy the results from a GPU.
+        may_defer: Whether no Python in it depends on when the optimizer's update is traced.
+        summed: Returns the summed variables that it is likely to use, to fetch them together.
+    """
+
+    name: str
+    jit_compile: bool = False
+    reduce_retracing: bool = True
+    has_one_trace: bool = False
+    is_alone: bool = False
+    is_for_keras: bool = False
+    results_on_host: bool = False
+    may_defer: bool = False
+    summed: Callable[[], Sequence[Any]] = tuple
 
 
 class Step:
-    """A function of a batch, which every replica runs in the global view.
+    """A function of one nest, which every replica runs in the global view.
 
-    Args:
-        strategy: One of ours, with several replicas.
-        function: The one-device step.
-        name: What messages call it.
-        summed: Returns the summed variables that it is likely to use, to fetch them together.
-        plan: The first to try. A trace that cannot keep to it is made again under another.
-        may_defer: Whether no Python in it depends on when the optimizer's update is traced.
+    In that nest, a `PerReplica` holds the replicas' own rows. Other tensors must be the same on all
+    workers. The results are whole, and the same on all workers.
+
+    Attributes:
+        random_state: What its next random numbers depend on.
     """
 
-    def __init__(
-        self,
-        strategy: Any,
-        function: Callable[[Any], Any],
-        name: str,
-        summed: Callable[[], Sequence[Any]] = tuple,
-        plan: Plan = Plan.SPLIT,
-        may_defer: bool = False,
-    ) -> None:
+    def __init__(self, strategy: Any, function: Callable[[Any], Any], options: Options) -> None:
         self._strategy, self._communicator = strategy, strategy.extended._communicator
-        self._function, self._name, self._summed, self.plan = function, name, summed, plan
-        self._may_defer = may_defer
-        self._seed: int | None = None
-        self._caller = ""
-        self._eager_calls = [0] * len(self._communicator.devices)
-        self._traces: dict[Signature, Any] = {}
-        self._general: Signature | None = None
+        self._function, self._options = function, options
+        self.random_state = RandomState(
+            self._communicator, options.reduce_retracing, options.is_alone
+        )
+        self._plan = Plan.ALONE if options.is_alone else Plan.SPLIT
+        self._traced: dict[Plan, Any] = {}
+        self._general: dict[Any, Signature] = {}
+        self._signatures: dict[Signature, Signature] = {}
+        self._serial, self._runs, self._caller = next(_serials), 0, ""
 
-    def call(self, run: Callable[[], Any]) -> Any:
-        """Calls `run`, which executes the step and may trace it first."""
-        if self._seed is None:
-            self._seed, self._caller = self._shared_seed(), f", called{report.users_line()[1]}"
+    def __call__(
+        self, arguments: Any, eagerly: bool = False, slices: Sequence[PerReplica] = ()
+    ) -> Any:
+        """Runs the step. `slices` may hold the result of `batches.slices_on_gpus`."""
+        eagerly = (eagerly or tf.config.functions_run_eagerly()) and tf.executing_eagerly()
+        self._caller = self._caller or f", called{user_code.place()}"
+        self.random_state.agree(eagerly)
+        leaves = tf.nest.flatten(arguments)
+        own = [leaf for leaf in leaves if _has_own_rows(leaf)]
+        shapes = tuple(tuple(v.shape) for v in leaves if isinstance(v, TENSORS) and v.shape.rank)
+        counts = signature = None
+        if own:
+            own, counts, signature, own_shapes = self._compared(own, eagerly)
+            given, shapes = iter(own), shapes + own_shapes
+            leaves = [next(given) if _has_own_rows(leaf) else leaf for leaf in leaves]
+            arguments = tf.nest.pack_sequence_as(arguments, leaves)
+        has_traces = not (eagerly or self._options.has_one_trace)
+        self._begin_draws(Trace(_python_values(leaves), shapes) if has_traces else Trace())
         while True:
-            plan = self.plan
+            plan = self._plan
             try:
-                return run()
+                run = self._run if eagerly else self._traced_run()
+                return run(arguments, list(slices), counts, signature)
             except Exception:  # Keras and Autograph raise errors of their own in place of ours.
-                if self.plan is plan:
+                if self._plan is plan:
                     raise
 
-    def on_whole_batch(self, batch: Any) -> Any:
-        """For `strategy.run`, where every replica is given all of the batch."""
-        with self._view(self.plan, batch) as view:
-            return self._finish(view, self._function(batches.from_whole(view, batch)))
+    def _compared(self, own: list[PerReplica], eagerly: bool) -> tuple[Any, Any, Signature, Any]:
+        """Returns the leaves to pass, their counts, the trace's signature, and the whole shapes."""
+        if not tf.executing_eagerly():
+            counts, signature = None, own_rows.of_symbolic(own)
+            shapes = signature.whole_shapes()
+        else:
+            own, exact = own_rows.compare(self._communicator, own, self._options.is_for_keras)
+            counts, shapes = tf.constant(exact.counts, tf.int32), exact.whole_shapes()
+            ranks = tuple(map(len, shapes))
+            general = self._general[ranks] = self._general.get(ranks, exact).relaxed(exact)
+            exact = dataclasses.replace(
+                exact, groups=general.groups, uneven_widths=general.uneven_widths
+            )
+            signature = exact if eagerly or exact in self._signatures else general
+        if not eagerly:  # A `tf.function` only keeps a weak reference to such an argument.
+            signature = self._signatures.setdefault(signature, signature)
+        return own_rows.as_specified(own, signature), counts, signature, shapes
 
-    def on_own_batches(self, element: Any, eagerly: bool) -> Any:
-        """Runs one step, given each local replica's rows. Returns the first replica's result.
+    def _begin_draws(self, trace: Trace) -> None:
+        def begin(_: Any = None) -> None:
+            if tf.executing_eagerly():
+                state.begin_call(trace)
 
-        Workers must trace alike, so the shapes that a trace knows are those that all agree on.
-        """
-        own = batches.compare(self._communicator, element)
-        general = self._general = (self._general or own.signature).relaxed(own.signature)
-        exact = own.signature._replace(groups=general.groups, uneven_widths=general.uneven_widths)
-        if eagerly or tf.config.functions_run_eagerly():
-            return self.call(lambda: self._run(own.batches, own.counts, exact))
-        signature = exact if exact in self._traces else general
-        if signature not in self._traces:
-            self._traces[signature] = self.call(lambda: self._trace(own, signature))
-        return self._traces[signature](own.batches, own.counts)
+        state = self.random_state
+        with tf.init_scope() if tf.inside_function() else contextlib.nullcontext():
+            begin()
+        if not tf.executing_eagerly():
+            graphs.on_each_call(begin)
 
-    def _trace(self, own: OwnBatches, signature: Signature) -> Any:
-        first = self._communicator.first_replica
-        specs = [batches.specs(b, signature, r) for r, b in enumerate(own.batches, first)]
-        function = tf.function(lambda b, counts: self._run(b, counts, signature), autograph=False)
-        return function.get_concrete_function(specs, tf.TensorSpec.from_tensor(own.counts))
+    def _traced_run(self) -> Any:
+        if self._plan not in self._traced:
+            self._traced[self._plan] = tf.function(
+                lambda *args: self._run(*args),  # A new function object has traces of its own.
+                autograph=False,
+                jit_compile=self._options.jit_compile or None,
+                reduce_retracing=self._options.reduce_retracing,
+            )
+        return self._traced[self._plan]
 
-    def _run(self, own: Sequence[Any], counts: tf.Tensor, signature: Signature) -> Any:
-        plan = self.plan
-        if plan is Plan.SPLIT and len(set(signature.groups)) > 1:
+    def _run(self, arguments: Any, slices: Any, counts: Any, signature: Signature | None) -> Any:
+        """Calls the function on each replica, and returns the first one's results."""
+        self._runs += 1
+        changes: Changes = {}
+        draws: list[Draws] = []
+
+        def on_replica() -> Any:
+            replica = current_replica()
+            assert replica is not None
+            replica.step = self._serial
+            draws.append(replica.state(Draws))
+            draws[-1].begin(self.random_state, self._runs)
+            if replica.count == 1:
+                return self._function(select_replica(0, arguments))
+            view = self._new_view(replica, signature)
+            try:
+                with replica.seeing(view), tracer.tracing(view, changes):
+                    if not view.lazy and view.joins_others:
+                        summed = self._options.summed()
+                        view.summed.make_whole([v._values[replica.index] for v in summed])
+                    seen = _as_seen(view, arguments, slices, counts, signature)
+                    results = self._finish(view, self._function(seen))
+            finally:
+                if view.next_plan is not None:
+                    self._change_plan(*view.next_plan)
+            if view.next_plan is not None:  # The step has caught the error.
+                raise Retrace
+            return results
+
+        results = select_replica(0, self._strategy.extended.call_for_each_replica(on_replica))
+        if tf.executing_eagerly():
+            self.random_state.end_eager_call(draws[0].eager_seeds)
+        to_host = self._options.results_on_host and is_gpu(self._communicator.devices[0])
+        return copy_to(self._communicator.workers.host, results) if to_host else results
+
+    def _new_view(self, replica: ReplicaContext, signature: Signature | None) -> GlobalView:
+        options, plan, is_eager = self._options, self._plan, tf.executing_eagerly()
+        has_groups = options.is_for_keras and signature and len(set(signature.groups)) > 1
+        if has_groups and plan in (Plan.SPLIT, Plan.SPLIT_OPERATIONS):
             plan = Plan.SPLIT_LAYERS
-        if not signature.joins and (plan is not Plan.SPLIT or tf.executing_eagerly()):
-            news = f"The replicas' batches in {self._name} differ in shape, and cannot be joined"
+        view = GlobalView(replica, plan, options.jit_compile and not is_eager)
+        view.own_batches = bool(has_groups or (signature and signature.uneven_widths))
+        view.may_defer, view.checks_drift = options.may_defer, not options.is_for_keras
+        if view.sees_own_batches():
+            news = f"The replicas' batches in {options.name} differ in shape, and cannot be joined"
             report.say_once(self._strategy, news, _SEPARATE)
-
-        def on_replica(index: int) -> Any:
-            with self._view(plan, signature) as view:
-                batch = batches.from_own(view, own[index], counts, signature)
-                return self._finish(view, self._function(batch))
-
-        results = self._strategy.run(on_replica, (PerReplica(list(range(len(own)))),))
-        return select_replica(0, results)
-
-    @contextlib.contextmanager
-    def _view(self, plan: Plan, shapes: Any) -> Iterator[GlobalView]:
-        replica = current_replica()
-        assert replica is not None
-        view = GlobalView(replica, plan, self._seeds(replica.index, shapes))
-        view.may_defer = self._may_defer
-        if view.graph is None and view.joins_others:
-            news = f"{self._name} runs eagerly, and so on the whole batch on every replica"
+        if is_eager and view.joins_others:
+            news = f"{options.name} runs eagerly, and so on the whole batch on every replica"
             report.say_once(self._strategy, news, self._caller + _WHOLE)
-        try:
-            with replica.seeing(view), tracer.tracing(view):
-                if not view.lazy and view.joins_others:
-                    view.summed.make_whole([v._values[replica.index] for v in self._summed()])
-                yield view
-        finally:
-            if view.next_plan is not None:
-                self._change_plan(*view.next_plan)
-        if view.next_plan is not None:  # The step has caught the error.
-            raise Retrace
+        return view
 
     def _change_plan(self, plan: Plan, cause: str) -> None:
-        self.plan = plan
-        if plan is Plan.WHOLE:
-            news = f"{self._name} runs on the whole batch on every replica, because of {cause}"
-            report.say_once(self._strategy, news, _WHOLE)
+        self._plan = plan
+        if plan in _FALLBACKS:
+            news = f"{self._options.name} {_FALLBACKS[plan]}, because of {cause}"
+            detail = _WHOLE if plan is Plan.WHOLE else ". That keeps the one-device result."
+            report.say_once(self._strategy, news, detail)
 
     def _finish(self, view: GlobalView, results: Any) -> Any:
-        """Returns the results whole, and alike on every replica."""
+        """Returns the results whole, and the same on every replica."""
         results = tf.nest.map_structure(_read, results)
         view.sum_together(tf.nest.flatten(results))
         results = view.all_whole(results)
@@ -141,33 +221,38 @@ class Step:
         view.report.log(self._strategy, self._caller)
         return results
 
-    def _shared_seed(self) -> int:
-        """The chief's seed for `tf.random`, or a negative random number if it has none."""
-        seed = _tf.context.global_seed()
-        seed = -1 - secrets.randbits(30) if seed is None else abs(seed)
-        if self.plan is Plan.ALONE:
-            return seed
-        return int(self._communicator.workers.gather_bytes("the step's seed", b"%d" % seed)[0])
 
-    def _seeds(self, replica: int, shapes: Any) -> tuple[int, int]:
-        """The global seed, and that of the first operation. A kernel starts anew in each trace."""
-        assert self._seed is not None
-        if tf.executing_eagerly():
-            self._eager_calls[replica] += 1
-            return abs(self._seed), zlib.crc32(b"%d" % self._eager_calls[replica])
-        if self._seed >= 0:
-            return self._seed, 0
-        known = tf.nest.map_structure(lambda leaf: getattr(leaf, "shape", leaf), shapes)
-        return self._seed, zlib.crc32(repr(known).encode())
+def _has_own_rows(leaf: Any) -> bool:
+    return isinstance(leaf, PerReplica) and bool(tensors_with_rows(leaf.values[0]))
+
+
+def _as_seen(
+    view: GlobalView, arguments: Any, slices: Any, counts: Any, signature: Signature | None
+) -> Any:
+    """Returns the arguments as the step is to see them on one replica."""
+    index = view.replica.index
+    if signature is None:
+        return batches.from_whole(view, select_replica(index, arguments), slices)
+    leaves = tf.nest.flatten(arguments)
+    own = [leaf.values[index] for leaf in leaves if _has_own_rows(leaf)]
+    seen = iter(own_rows.from_own(view, own, counts, signature))
+    leaves = [next(seen) if _has_own_rows(v) else select_replica(index, v) for v in leaves]
+    return tf.nest.pack_sequence_as(arguments, leaves)
+
+
+def _python_values(leaves: Sequence[Any]) -> str:
+    """Returns text that differs wherever `tf.function` would trace again for a Python value."""
+    values = [leaf for leaf in leaves if not isinstance(leaf, (*TENSORS, PerReplica))]
+    return repr([v if isinstance(v, (int, float, str, type(None))) else id(v) for v in values])
 
 
 def _read(leaf: Any) -> Any:
-    is_value = isinstance(leaf, (tf.Tensor, tf.RaggedTensor, tf.SparseTensor, tf.IndexedSlices))
+    is_value = isinstance(leaf, (*TENSORS, tf.IndexedSlices))
     return tf.convert_to_tensor(leaf) if tf.is_tensor(leaf) and not is_value else leaf
 
 
 def _first_replicas_scalars(view: GlobalView, results: Any) -> Any:
-    """Callbacks must see the same logs, even from a step that draws from NumPy."""
+    """Gives all workers the same logs, even from a step that draws from NumPy."""
     leaves = tf.nest.flatten(results)
     scalars = [v if isinstance(v, tf.Tensor) and v.shape.rank == 0 else None for v in leaves]
     firsts = view.replica.reduce("FIRST", scalars, "logs")

@@ -1,40 +1,38 @@
 """Sync-on-read variables, such as a metric's totals, as the one-device step sees them.
 
-Between steps, such a variable's value is the sum of the replicas' parts. A trace that only adds to
-it leaves it so, with no exchange. Any other use first gives every replica the whole value, which
-the end of the step leaves on the first replica alone.
+Between steps, such a variable is `Partial`: its value is the sum of the replicas' parts. A trace
+that only adds to it leaves it so, with no exchange. Any other use first makes it `Replicate`, and
+the end of the step makes it `Partial` again.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
-from strategies.partitioning.partition import zero_unless
-from strategies.partitioning.placements import Partial
+from strategies.partitioning.global_tensor import GlobalTensor
+from strategies.placement import Partial, Replicate, redistribute
 from strategies.runtime import graphs
-
-if TYPE_CHECKING:
-    from strategies.partitioning.view import GlobalView
 
 
 class SummedVariables:
-    def __init__(self, view: "GlobalView") -> None:
+    """Follows the placement of each summed variable through one trace of one replica's `view`."""
+
+    def __init__(self, view: Any) -> None:
         self._view, self._replica = view, view.replica
         self._parts: dict[int, tf.Variable] = {}
         self._whole: dict[int, tf.Variable] = {}
-        self._latest: dict[int, Partial] = {}
+        self._latest: dict[int, GlobalTensor] = {}
         self._before_region: dict[int, tuple[tf.Variable, tf.Tensor]] = {}
 
     def use(self, variable: Any) -> None:
-        """Called before the step reads or writes a summed variable."""
+        """Prepares for the step to read or write a summed variable."""
         view, part = self._view, variable._values[self._replica.index]
         if not view.joins_others:
             return
         if not view.is_top_level():
-            graphs.on_each_call(
-                lambda _: variable._prepare()
-            )  # The function may not be traced again.
+            # The function may be called again without being traced again.
+            graphs.on_each_call(lambda _: variable._prepare())
             if view.graph is None:
                 return
         if view.lazy:
@@ -45,30 +43,32 @@ class SummedVariables:
             self.make_whole([part])
 
     def find(self, handle: Any) -> tf.Variable | None:
-        """This replica's part of the summed variable with that handle, unless that is whole."""
+        """Returns this replica's part of the variable with that handle, if that is `Partial`."""
         part = self._parts.get(id(handle))
         return None if part is None or id(part.handle) in self._whole else part
 
-    def read(self, part: tf.Variable, value: tf.Tensor) -> Partial:
-        """Returns the placement of `value`, which has just been read from `part`."""
+    def read(self, part: tf.Variable, value: tf.Tensor) -> GlobalTensor:
+        """Returns the global tensor of `value`, which has just been read from `part`."""
         if id(part.handle) not in self._latest:
             with self._view.at_top_level():  # TensorFlow reads a variable outside any device scope.
-                self._latest[id(part.handle)] = Partial(tf.identity(value))
+                self._latest[id(part.handle)] = GlobalTensor(tf.identity(value), Partial())
         return self._latest[id(part.handle)]
 
     def wrote(self, part: tf.Variable) -> None:
-        """Reads it back, so that the step's next exchange takes all its metrics at once."""
-        self._latest[id(part.handle)] = placement = Partial(part.read_value())
-        self._view.sum_soon(placement)
+        """Reads a variable back, so that the step's next exchange takes all metrics at once."""
+        self._latest[id(part.handle)] = value = GlobalTensor(part.read_value(), Partial())
+        self._view.sums.add(value)
 
     def make_whole(self, parts: Sequence[tf.Variable]) -> None:
+        """Gives this replica's parts of some variables their whole values, in one exchange."""
         parts = [part for part in parts if id(part.handle) not in self._whole]
         if not parts:
             return
         with self._view.at_top_level():
             values = [part.read_value() for part in parts]
             counts = [tf.cast(v, tf.int32) if v.dtype.is_bool else v for v in values]
-            totals = self._replica.reduce("SUM", counts, "the read of sync-on-read variables")
+            name = "the read of sync-on-read variables"
+            totals = redistribute(self._replica, counts, Partial(), Replicate(), name)
             for part, total in zip(parts, totals, strict=True):
                 part.assign(tf.cast(total, part.dtype), read_value=False)
                 self._whole[id(part.handle)] = part
@@ -81,16 +81,20 @@ class SummedVariables:
         self._before_region.clear()
 
     def end_step(self) -> None:
-        rollback = self._replica.communicator.workers.rollback
-        if rollback.is_used and self._replica.index == 0 and self._view.joins_others:
-            rollback.note_trace()
-            for key, part in (
-                {id(p.handle): p for p in self._parts.values()} | self._whole
-            ).items():
-                summed = self._latest[key].whole if key in self._latest else None
-                rollback.keep_total(part, part.read_value() if key in self._whole else summed)
-        for part in list(self._whole.values()):
+        """Makes every variable `Partial` again, and stores the totals that the step has learnt.
+
+        With those, a worker can save the variables alone, and can back them up after a death.
+        """
+        workers = self._replica.communicator.workers
+        keeps_totals = workers.size > 1 and self._replica.index == 0 and self._view.joins_others
+        if keeps_totals:
+            workers.rollback.note_trace()
+        for key, part in ({id(p.handle): p for p in self._parts.values()} | self._whole).items():
+            total = self._latest[key].whole if key in self._latest else None
+            total = part.read_value() if key in self._whole else total
             self._make_part(part)
+            if keeps_totals:
+                workers.rollback.keep_total(part, total)
 
     def _use_locally(self, part: tf.Variable) -> None:
         self._latest.pop(id(part.handle), None)
@@ -101,4 +105,5 @@ class SummedVariables:
 
     def _make_part(self, part: tf.Variable) -> None:
         if self._whole.pop(id(part.handle), None) is not None and self._replica.global_index > 0:
-            part.assign(zero_unless(False, part.read_value()), read_value=False)
+            (own,) = redistribute(self._replica, [part.read_value()], Replicate(), Partial())
+            part.assign(own, read_value=False)

@@ -1,25 +1,30 @@
 """The global view: on every replica, the step is the one-device program on the whole batch.
 
-In a trace, the tensors that the step sees are mostly stand-ins, which are never computed. Each has
-a placement that says what the replicas hold in its stead. `tracer.py` keeps operations on those
-parts where a rule allows it, and asks for the whole tensor where none does.
+In a trace, most tensors that the step sees are placeholders that are never computed. A
+`GlobalTensor` says what the replicas hold instead of each. `tracer.py` keeps operations on those
+local tensors where a rule allows it, and asks the view for the whole tensor where none does.
 """
 
 import contextlib
+import dataclasses
 import enum
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import tensorflow as tf
 
-from strategies.partitioning import partition as moves
 from strategies.partitioning import report, sizes
-from strategies.partitioning.partition import Partition
-from strategies.partitioning.placements import Alias, Partial, Pieces, Placement, Rows, Sizes
+from strategies.partitioning.global_tensor import GlobalTensor, Lineage, Origin
+from strategies.partitioning.pending_sums import PendingSums
+from strategies.partitioning.plan import Plan, Retrace
 from strategies.partitioning.summed import SummedVariables
+from strategies.placement import Partial, Partition, Replicate, Shard, redistribute
+from strategies.placement.partition import length
+from strategies.placement.redistribute import for_local_use, with_gradient
 from strategies.replicas.context import ReplicaContext, current_replica
-from strategies.runtime import patching
+from strategies.replicas.gradients import is_recorded
+from strategies.runtime import patching, user_code
 from tfdist_values import _tf
 
 
@@ -31,93 +36,93 @@ class Scope(enum.Enum):
     INTERNAL = enum.auto()  # This package's, or a backward pass.
 
 
-class Origin(enum.IntEnum):
-    """What a tensor that every replica holds whole was computed from."""
-
-    WEIGHTS = 0  # Its gradient may differ between replicas, until the optimizer sums it.
-    TOTAL = 1  # Its gradient must be the same on all.
-    BATCH = 2  # The same, and it is worth dividing again.
-
-
-class Plan(enum.Enum):
-    """How much of a step is divided among the replicas."""
-
-    SPLIT = enum.auto()  # All that a rule allows.
-    SPLIT_LAYERS = enum.auto()  # The same, and every layer sees only the replica's own batch.
-    WHOLE = enum.auto()  # Only what `per_replica` vouches for.
-    ALONE = enum.auto()  # Nothing, and the other workers take no part.
-
-
-class Retrace(Exception):
-    """The trace cannot go on under its plan. The view's `next_plan` says which will do."""
-
-
 class GlobalView:
     """One replica's state during one trace, or one eager call, of a step.
 
     Attributes:
-        lazy: Whether there are stand-ins. If not, every tensor that the step sees is whole.
+        lazy: Whether there are placeholders. If not, every tensor that the step sees is whole.
+        compiled: Whether one device would run the code in progress with XLA.
         partitions: Those of the batch's leaves.
         own_batches: Whether the replicas' batches cannot be joined into one.
         region: The partition of the rows on which local code is running.
         reduction: What a scalar of local code is over its rows: a "mean" or a "sum".
+        draws_by_row: Whether all that local code draws at random has its rows first.
         piece: The layer or function that is running, for the report.
-        splits: Whether layers may be divided here. `whole_batch` turns it off.
+        splits: Whether whole tensors may be sharded again here. `whole_batch` turns it off.
         may_defer: Whether an optimizer's update may be traced later than it is asked for, so that
             the metrics' sums can travel with the gradients.
+        checks_drift: Whether an optimizer is to compare the workers' weights now and again.
         deferred: Traces that update, and returns the sums of the tensors that it is given.
-        seed: What all replicas agree on for `tf.random`. It starts negative if the user set none.
     """
 
-    def __init__(self, replica: ReplicaContext, plan: Plan, seed: Sequence[int] | None) -> None:
-        self.replica, self.plan, self.seed = replica, plan, seed
+    def __init__(self, replica: ReplicaContext, plan: Plan, compiled: bool = False) -> None:
+        self.replica, self.plan, self.compiled = replica, plan, compiled
         self.graph: Any = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-        self.lazy = self.graph is not None and plan in (Plan.SPLIT, Plan.SPLIT_LAYERS)
+        self.lazy = self.graph is not None and plan not in (Plan.WHOLE, Plan.ALONE)
         self.splits = self.joins_others = plan is not Plan.ALONE
         self.scope, self.own_batches = Scope.GLOBAL, False
         self.partitions: list[Partition] = []
         self.region: Partition | None = None
         self.piece: str | None = None
-        self.reduction = "mean"
+        self.reduction, self.draws_by_row = "mean", False
         self.next_plan: tuple[Plan, str] | None = None
         self.report, self.summed = report.Report(), SummedVariables(self)
-        self.draws: dict[Any, int] = {}
+        self.sums = PendingSums(self._all_reduce)
         self.local_variables: set[int] | None = None
         self.calls_functions, self.gradient_scale = False, 1
-        self.may_defer = False
+        self.may_defer = self.checks_drift = False
         self.deferred: Callable[[Sequence[tf.Tensor]], list[tf.Tensor]] | None = None
         # These hold their tensors, so that no id is used twice.
-        self._placements: dict[int, tuple[Any, Placement]] = {}
-        self._origins: dict[int, tuple[Any, Origin, Partition | None]] = {}
-        self._unused: dict[Partial, None] = {}
+        self._placeholders: dict[int, tuple[Any, GlobalTensor | np.ndarray]] = {}
+        self._lineages: dict[int, tuple[Any, Lineage]] = {}
 
     def trace_key(self) -> Hashable:
+        """Returns what a nested function's trace depends on."""
         runs = [(p.rows, p.start, p.size, p.has_rows) for p in self.partitions if not self.graph]
-        return (self.plan, self.scope, self.splits, self.own_batches, tuple(runs))
+        return (self.plan, self.scope, self.splits, self.compiled, self.own_batches, tuple(runs))
 
     def setting(self, **attributes: Any) -> contextlib.AbstractContextManager[None]:
+        """Changes attributes of the view for a while."""
         return patching.setting(self, **attributes)
 
     def internal(self) -> contextlib.AbstractContextManager[None]:
+        """Makes operations act on the very tensors that they are given, for a while."""
         return self.setting(scope=Scope.INTERNAL)
 
+    @contextlib.contextmanager
+    def at_top_level(self) -> Iterator[None]:
+        """Adds operations outside any branch, and on the replica's device, as exchanges need."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.internal())
+            if self.graph is not None:
+                stack.enter_context(tf.Graph.as_default(self.graph))
+                stack.enter_context(self.graph.colocate_with(None, ignore_existing=True))
+            stack.enter_context(tf.device(self.replica.device))
+            yield
+
     def is_tracing(self) -> bool:
-        """Whether new operations join the step's own graph, and so may use stand-ins."""
+        """Returns whether new operations join the step's own graph, and so may use placeholders."""
         return self.lazy and self.is_top_level()
 
-    def sees_own_batches(self) -> bool:
-        """Whether every layer is to be called with the replica's own batch."""
-        return self.own_batches and not (self.lazy and self.plan is Plan.SPLIT)
-
     def is_top_level(self) -> bool:
+        """Returns whether the step is outside its branches, loops and nested functions."""
         return self.graph is (None if tf.executing_eagerly() else tf.compat.v1.get_default_graph())
 
+    def sees_own_batches(self) -> bool:
+        """Returns whether every layer is to be called with the replica's own batch."""
+        return self.own_batches and (not self.lazy or self.plan is Plan.SPLIT_LAYERS)
+
+    def draws_apart(self) -> bool:
+        """Returns whether each replica is to draw numbers of its own, for a batch of its own."""
+        return self.own_batches and self.region is not None
+
     def retrace(self, plan: Plan, cause: str) -> NoReturn:
-        self.next_plan = (plan, cause + report.users_line()[1])
+        """Gives up this trace, so that the step is traced again under another plan."""
+        self.next_plan = (plan, cause + user_code.place())
         raise Retrace(cause)
 
     def check_reverse_mode(self, tensors: Sequence[tf.Tensor]) -> None:
-        """The tangents of a `ForwardAccumulator` would not follow the replicas' parts."""
+        """Retraces under a `ForwardAccumulator`, whose tangents would not follow local tensors."""
         if self.lazy and _tf.pywrap_tfe.TFE_Py_PackJVPs(list(tensors))[0]:
             self.retrace(Plan.WHOLE, "forward-mode differentiation")
 
@@ -134,68 +139,106 @@ class GlobalView:
         ):
             return update(parts)
 
-    # Placements
+    # What is known about a tensor
 
-    def placement(self, tensor: Any) -> Placement | None:
-        return self._placements.get(id(tensor), (None, None))[1]
+    def is_placeholder(self, tensor: Any) -> bool:
+        """Returns whether a tensor only stands for a value, and must never be computed."""
+        return id(tensor) in self._placeholders
 
-    def place(self, tensor: tf.Tensor, placement: Placement) -> tf.Tensor:
-        self._placements[id(tensor)] = (tensor, placement)
-        if isinstance(placement, Partial) and placement.whole is None:
-            self._unused[placement] = None
-        return tensor
+    def find(self, tensor: Any, placement: type = object) -> GlobalTensor | None:
+        """Returns what the replicas hold for a tensor, if that has such a placement."""
+        found = self._placeholders.get(id(tensor), (None, None))[1]
+        is_match = isinstance(found, GlobalTensor) and isinstance(found.placement, placement)
+        return cast(GlobalTensor, found) if is_match else None
 
-    def stand_in(self, placement: Rows | Partial | Pieces | Alias) -> tf.Tensor:
-        """Returns a new tensor for the step to see. Running it by mistake is an error."""
-        shape = placement.local.shape
-        with self.internal():
-            if isinstance(placement, (Rows, Pieces)) and shape.rank is not None:
-                dimensions, axis = shape.as_list(), getattr(placement, "axis", 0)
-                dimensions[axis] = _whole_length(placement, dimensions[axis])
-                shape = tf.TensorShape(dimensions)
-            stand_in = tf.raw_ops.Placeholder(dtype=placement.local.dtype, shape=shape)
-        return self.place(stand_in, placement)
+    def shard(self, tensor: Any) -> Shard | None:
+        """Returns a tensor's placement, if it is sharded in a way that the trace can follow."""
+        placement = getattr(self.find(tensor), "placement", None)
+        is_known = isinstance(placement, Shard) and placement.partition.rows is not None
+        return placement if is_known else None
 
-    def origin(self, tensor: Any) -> Origin:
-        return self._origins.get(id(tensor), (None, Origin.WEIGHTS))[1]
+    def local(self, tensor: Any) -> Any:
+        """Returns what this replica holds of a tensor."""
+        found = self.find(tensor)
+        return tensor if found is None else found.local
 
-    def first_axis(self, tensor: Any) -> Partition | None:
-        """The partition that is known to fit the first axis of a whole tensor."""
-        return self._origins.get(id(tensor), (None, None, None))[2]
-
-    def mark(self, tensor: Any, origin: Origin, first_axis: Partition | None = None) -> Any:
-        self._origins[id(tensor)] = (tensor, origin, first_axis)
-        return tensor
+    def is_size(self, tensor: Any) -> bool:
+        """Returns whether a tensor was computed from the shape of a sharded one."""
+        return self.is_placeholder(tensor) and self.find(tensor) is None
 
     def sizes(self, tensor: tf.Tensor) -> np.ndarray | None:
-        placement = self.placement(tensor)
-        if isinstance(placement, Sizes):
-            return placement.entries
+        """Returns the entries of a shape, as an array of `Size`, or None if they are not known."""
+        if self.is_placeholder(tensor):
+            return cast(Any, self._placeholders[id(tensor)][1]) if self.is_size(tensor) else None
         with self.internal():
-            return None if placement else sizes.of_tensor(tensor)
+            return sizes.of_tensor(tensor)
+
+    def place(self, tensor: tf.Tensor, value: GlobalTensor | np.ndarray) -> tf.Tensor:
+        """Makes `tensor` the placeholder of a global tensor, or of the entries of a shape."""
+        self._placeholders[id(tensor)] = (tensor, value)
+        self.sum_together([tensor])
+        return tensor
+
+    def placeholder(self, value: GlobalTensor) -> tf.Tensor:
+        """Returns a new placeholder for the step to see. Running it by mistake is an error."""
+        shape, placement = value.local.shape, value.placement
+        with self.internal():
+            if isinstance(placement, Shard) and shape.rank is not None:
+                lengths, partition = shape.as_list(), placement.partition
+                own = lengths[placement.axis]
+                is_known = own is not None and isinstance(partition.rows, int)
+                lengths[placement.axis] = partition.whole_length(own) if is_known else None
+                shape = tf.TensorShape(lengths)
+            return self.place(tf.raw_ops.Placeholder(dtype=value.local.dtype, shape=shape), value)
+
+    def lineage(self, tensor: Any) -> Lineage:
+        """Returns what is known about a tensor that every replica computes whole."""
+        return self._lineages.get(id(tensor), (None, Lineage()))[1]
+
+    def mark(self, tensor: Any, origin: Origin, **known: Any) -> Any:
+        """Notes the origin of a whole tensor and other fields of its `Lineage`, and returns it."""
+        lineage = dataclasses.replace(self.lineage(tensor), origin=origin, **known)
+        self._lineages[id(tensor)] = (tensor, lineage)
+        return tensor
+
+    def partition_for(self, value: Any) -> Partition:
+        """Returns the partition by which to shard the first axis of a tensor."""
+        if (shard := self.shard(value)) and shard.axis == 0:
+            return shard.partition
+        lineage = self.lineage(index := first_axis_of(value))
+        if lineage.first_axis is not None:
+            return lineage.first_axis
+        with self.internal():
+            rows = length(self.all_whole(value, "a layer's input"))
+            rows = int(rows) if tf.executing_eagerly() else rows
+            known = {p.rows: p for p in self.partitions if isinstance(p.rows, int)}
+            found = known.get(rows) if isinstance(rows, int) else None
+            partition = found or Partition.even(self.replica, rows)
+        self.mark(index, lineage.origin, first_axis=partition)
+        return partition
 
     # From one placement to another
 
     def whole(self, tensor: Any, cause: str | None = None) -> Any:
-        """Returns the tensor that `tensor` stands for. A gather is reported with `cause`."""
-        placement = self.placement(tensor)
-        if placement is None or not self.lazy:
+        """Returns the value of a tensor on every replica. A gather is reported with `cause`."""
+        if not self.lazy or not self.is_placeholder(tensor):
             return tensor
-        if isinstance(placement, Alias) and placement.whole is None:
-            return placement.local
         with self.at_top_level():
-            if isinstance(placement, Sizes):
-                return sizes.to_tensor(placement.entries, tensor.dtype)
-            if isinstance(placement, Partial):
-                result = self.mark(self._total(placement), Origin.TOTAL)
-            elif isinstance(placement, Alias):
-                result = self.mark(
-                    moves.replaced(self.replica, placement.local, placement.whole), Origin.BATCH
+            if (value := self.find(tensor)) is None:
+                return sizes.to_tensor(self.sizes(tensor), tensor.dtype)
+            if isinstance(value.placement, Shard):
+                result = self._gather(tensor, value, value.placement, cause)
+            elif isinstance(value.placement, Partial):
+                total = [self.sums.total(value)]
+                total = redistribute(
+                    self.replica, [value.local], Partial(), Replicate(), results=total
                 )
-            elif isinstance(placement, Pieces):
-                result = self.mark(self.replica.gather([placement.local], 0)[0], Origin.TOTAL)
+                result = self.mark(total[0], Origin.TOTAL)
+            elif value.whole is None:
+                return value.local
             else:
-                result = self._gather(tensor, placement, cause)
+                result = with_gradient(self.replica, value.local, value.whole, lambda grad: grad)
+                self.mark(result, Origin.BATCH)
         result.set_shape(tensor.shape)
         return result
 
@@ -216,97 +259,86 @@ class GlobalView:
     def shared(self, tensor: tf.Tensor, cause: str | None = None) -> tf.Tensor:
         """Returns the whole tensor, for use together with this replica's rows."""
         whole = self.whole(tensor, cause)
-        if self.lazy and self.origin(whole) is Origin.WEIGHTS:
+        if self.lazy and self.lineage(whole).origin is Origin.WEIGHTS:
             return whole
         with self.internal():
-            return moves.varying(self.replica, whole)
+            return for_local_use(self.replica, whole)
 
-    def rows(self, tensor: Any, axis: int, partition: Partition, cause: str | None = None) -> Any:
-        """Returns this replica's rows of a tensor, whatever its placement."""
-        placement = self.placement(tensor)
-        if isinstance(placement, Rows) and (placement.axis, placement.partition) == (
-            axis,
-            partition,
-        ):
+    def rows(self, tensor: Any, shard: Shard, cause: str | None = None) -> Any:
+        """Returns this replica's part of a tensor under `shard`, whatever its placement is."""
+        value = self.find(tensor)
+        if value is not None and value.placement == shard:
             if tensor.shape.rank is not None and self.lazy:  # The step may have set its shape.
-                known = [None if i == axis else size for i, size in enumerate(tensor.shape)]
-                placement.local.set_shape(known)
-            return placement.local
+                known = [None if i == shard.axis else size for i, size in enumerate(tensor.shape)]
+                value.local.set_shape(known)
+            return value.local
+        if (own := self._own_rows(tensor, shard)) is not None:
+            return own
         if isinstance(tensor, tf.Tensor):
-            whole = self.shared(
-                tensor, cause if getattr(placement, "whole", None) is None else None
-            )
+            whole = self.shared(tensor, cause if value is None or value.whole is None else None)
         elif isinstance(whole := self.all_whole(tensor, cause), tf.RaggedTensor):
             whole = whole.with_flat_values(self.shared(whole.flat_values))
-        elif moves.is_recorded(whole.values):
+        elif is_recorded(whole.values):
             whole = whole.with_values(self.shared(whole.values))
         with self.internal():
-            return partition.own(whole, axis)
+            return redistribute(self.replica, [whole], Replicate(), shard)[0]
 
-    def summand(self, tensor: tf.Tensor, cause: str | None = None) -> tf.Tensor:
-        """Returns a tensor whose sum over the replicas is `tensor`."""
-        placement = self.placement(tensor)
-        if isinstance(placement, Partial):
-            self._unused.pop(placement, None)
-            return placement.local
+    def partial(self, tensor: tf.Tensor, cause: str | None = None) -> tf.Tensor:
+        """Returns a tensor whose sum over the replicas is `tensor`, whatever its placement is."""
+        if value := self.find(tensor, Partial):
+            self.sums.discard(value)
+            return value.local
         whole = self.shared(tensor, cause)
         with self.internal():
-            return moves.zero_unless(self.replica.global_index == 0, whole)
-
-    def sum_soon(self, placement: Partial) -> None:
-        """Has the next sum over the replicas include this one, which then needs no exchange."""
-        if placement.whole is None:
-            self._unused[placement] = None
+            return redistribute(self.replica, [whole], Replicate(), Partial())[0]
 
     def sum_together(self, tensors: Sequence[Any]) -> None:
-        for placement in map(self.placement, tensors):
-            if isinstance(placement, Partial):
-                self.sum_soon(placement)
+        """Has the next all-reduce include those of the tensors that are partial sums."""
+        for tensor in tensors:
+            if value := self.find(tensor, Partial):
+                self.sums.add(value)
 
-    def _total(self, placement: Partial) -> tf.Tensor:
-        if placement.whole is None:
-            # A summand that nothing has used yet is likely to be needed next.
-            wanted, self._unused = list({**self._unused, placement: None}), {}
-            parts = [each.local for each in wanted]
-            totals = self.run_deferred(parts) or self.replica.reduce(
-                "SUM", parts, "sums over the batch"
-            )
-            for each, known in zip(wanted, totals, strict=True):
-                each.whole = known
-        return moves.total(self.replica, placement.local, placement.whole)
+    def _all_reduce(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return self.run_deferred(parts) or redistribute(
+            self.replica, parts, Partial(), Replicate(), "sums over the batch"
+        )
 
-    def _gather(self, tensor: tf.Tensor, rows: Rows, cause: str | None) -> tf.Tensor:
-        partition = rows.partition
-        if self.own_batches and self.plan is Plan.SPLIT and cause is not None:
-            self.retrace(Plan.SPLIT_LAYERS, cause)
-        if cause is not None:
-            self.report.add(self.piece, cause, tensor if rows.whole is None else None)
-        if partition.uneven_widths:
-            return self.mark(partition.gather_any(rows.local, rows.axis), Origin.BATCH)
-        if rows.whole is None:
-            rows.whole = partition.exchange(rows.local, rows.axis)
-        result = partition.gather(rows.local, rows.axis, rows.whole)
-        return self.mark(result, Origin.BATCH, partition if rows.axis == 0 else None)
+    def _own_rows(self, tensor: Any, shard: Shard) -> tf.Tensor | None:
+        compute = self.lineage(tensor).own_rows
+        if compute is None or shard.axis != 0 or is_recorded(tensor):
+            return None
+        with self.internal(), _tf.record.stop_recording():
+            return compute(shard.partition)
 
-    @contextlib.contextmanager
-    def at_top_level(self) -> Iterator[None]:
-        """For exchanges: outside any branch, and wherever the step is placing its operations."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.internal())
-            if self.graph is not None:
-                stack.enter_context(tf.Graph.as_default(self.graph))
-                stack.enter_context(self.graph.colocate_with(None, ignore_existing=True))
-            stack.enter_context(tf.device(self.replica.device))
-            yield
+    def _gather(
+        self, tensor: tf.Tensor, value: GlobalTensor, shard: Shard, cause: str | None
+    ) -> tf.Tensor:
+        partition, is_known = shard.partition, value.whole is not None
+        if cause is not None and partition.rows is not None:
+            if self.own_batches and not self.sees_own_batches():
+                self.retrace(Plan.SPLIT_LAYERS, cause)
+            self.report.add(self.piece, cause, None if is_known else tensor)
+        results = [value.whole] if is_known else None
+        (result,) = redistribute(
+            self.replica, [value.local], shard, Replicate(), "the whole batch", results=results
+        )
+        if partition.rows is None or partition.uneven_widths:
+            return self.mark(result, Origin.BATCH if partition.uneven_widths else Origin.TOTAL)
+        if not is_known:
+            with _tf.record.stop_recording():  # A later use must get a gradient of its own.
+                value.whole = tf.identity(result)
+        first_axis = partition if shard.axis == 0 else None
+        return self.mark(result, Origin.BATCH, first_axis=first_axis, follows_gather=bool(cause))
 
 
-def _whole_length(placement: Rows | Pieces, local: int | None) -> int | None:
-    if isinstance(placement, Pieces) or local is None:
-        return None
-    known = isinstance(placement.partition.rows, int)
-    return placement.partition.whole_length(local) if known else None
+def first_axis_of(value: Any) -> tf.Tensor:
+    """Returns the tensor that stands for a value's first axis, and that a cast leaves as it is."""
+    if isinstance(value, tf.RaggedTensor):
+        return value.row_splits
+    return value.dense_shape if isinstance(value, tf.SparseTensor) else value
 
 
 def current_view() -> GlobalView | None:
+    """Returns the view of the replica in progress, if it is running a step in one."""
     replica = current_replica()
-    return None if replica is None else replica.view
+    return None if replica is None else cast(GlobalView | None, replica.view)

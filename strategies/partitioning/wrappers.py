@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from strategies.partitioning import regions
-from strategies.partitioning.view import GlobalView, Plan, Scope
-from strategies.replicas import gradients
+from strategies.partitioning.plan import Plan
+from strategies.partitioning.view import GlobalView, Scope, current_view
+from strategies.placement.partition import length
 from strategies.replicas.context import ReplicaContext, current_replica
 
 _Wrapped = TypeVar("_Wrapped")
@@ -20,10 +21,11 @@ CHOICE = "_tfdist_runs_on"
 def whole_batch(function: _Wrapped) -> _Wrapped:
     """Makes a function or a layer run on all rows of the batch, on every replica.
 
-    Keras's `fit`, `evaluate` and `predict` give the one-device result without this. There it
-    also keeps the layers inside from being divided, so that batch normalisation and dropout act
-    as on one device. In a custom loop's `strategy.run`, it gathers the tensors that the function
-    is given, and returns this replica's rows of each result, or its summand of a scalar.
+    Keras's steps and `strategy.function` give the one-device result without this. In a custom
+    loop's `strategy.run`, it gathers the tensors that the function is given, and returns this
+    replica's rows of each result, or its part of a scalar. There, a tensor that is the same on all
+    replicas and has another length than the first argument, such as class weights, is passed as it
+    is. So is a result that has another length than the batch.
 
     >>> import strategies
     >>> @strategies.whole_batch
@@ -44,9 +46,9 @@ def whole_batch(function: _Wrapped) -> _Wrapped:
 def per_replica(function: _Wrapped, reduction: str = "mean") -> _Wrapped:
     """Vouches that a function or a layer treats each row by itself, so that none is gathered.
 
-    In Keras's `fit`, `evaluate` and `predict`, each replica then calls it with its own part of
+    In Keras's steps and in `strategy.function`, each replica then calls it with its own part of
     each tensor that has the batch's rows, as if that were the batch. **Nothing checks the
-    claim.** Elsewhere it changes nothing.
+    claim.** Elsewhere it changes nothing, and neither does it if the function draws random numbers.
 
     >>> import strategies
     >>> @strategies.per_replica
@@ -102,7 +104,7 @@ def call(choice: str, name: str, function: Callable[..., Any], args: Any, kwargs
     replica = current_replica()
     if replica is None or replica.count == 1 or replica.is_setting_up():
         return function(*args, **kwargs)
-    view = replica.view
+    view = current_view()
     if view is None:
         if choice == "whole" and regions.tensors_with_rows((args, kwargs)):
             return _in_custom_loop(replica, function, args, kwargs)
@@ -111,10 +113,11 @@ def call(choice: str, name: str, function: Callable[..., Any], args: Any, kwargs
             f"{name} is wrapped in strategies.whole_batch, but {view.piece} calls it with one "
             "replica's rows. Take strategies.per_replica off that, or call this one outside it."
         )
-    elif regions.can_split(view):
+    elif choice == "whole" and view.scope is Scope.GLOBAL:
+        with view.setting(piece=name):
+            return regions.on_whole_batch(view, function, args, kwargs)
+    elif regions.can_enter(view):
         with view.setting(piece=name, reduction=choice):
-            if choice == "whole":
-                return regions.on_whole_batch(view, function, args, kwargs)
             return regions.on_own_rows(view, function, args, kwargs)
     return function(*args, **kwargs)
 
@@ -122,21 +125,33 @@ def call(choice: str, name: str, function: Callable[..., Any], args: Any, kwargs
 def _in_custom_loop(
     replica: ReplicaContext, function: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
+    """Gathers a function's arguments in `strategy.run`, and divides its results again."""
     first = regions.tensors_with_rows((args, kwargs))[0]
-    (counts,) = replica.gather([tf.shape(first)[:1]], 0)
+    (counts,) = replica.gather([tf.stack([length(first)])], 0)
 
     def whole(value: Any) -> Any:
-        return replica.gather([value], 0)[0] if regions.tensors_with_rows(value) else value
+        if not regions.tensors_with_rows(value):
+            return value
+        gathered, lengths = replica.gather([value, tf.stack([length(value)])], 0)
+        if value is first or not isinstance(value, tf.Tensor):
+            return gathered
+        own = length(value)
+        rotated = tf.concat([gathered[own:], gathered[:own]], 0)
+        is_same = tf.reduce_all(lengths == own) & tf.reduce_all(tf.equal(gathered, rotated))
+        is_replicated = is_same & tf.reduce_any(lengths != counts)
+        return gathered[: tf.where(is_replicated, own, tf.reduce_sum(lengths))]
 
     def own(value: Any) -> Any:
         if not isinstance(value, tf.Tensor):
             return value
         if value.shape.rank == 0:
             return value / replica.count
-        return gradients.own_slice(value, counts, replica.global_index, 0)
+        has_rows, index = length(value) == tf.reduce_sum(counts), replica.global_index
+        start = tf.where(has_rows, tf.reduce_sum(counts[:index]), 0)
+        return value[start : start + tf.where(has_rows, counts[index], length(value))]
 
     args, kwargs = regions.map_arguments(whole, args, kwargs)
-    view = GlobalView(replica, Plan.WHOLE, seed=None)
+    view = GlobalView(replica, Plan.WHOLE)
     with replica.seeing(view), view.setting(splits=False):
         results = function(*args, **kwargs)
         view.summed.end_step()

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import tensorflow as tf
 
@@ -16,9 +16,19 @@ from strategies.replicas.scheduler import SyncPoint
 from strategies.runtime.patching import IN_GLOBAL_VIEW, setting
 from tfdist_values import _tf, regroup, select_replica
 
-if TYPE_CHECKING:
-    from strategies.partitioning.view import GlobalView
-    from strategies.replicas.run import Run
+
+class View(Protocol):
+    """What a replica needs of a step's global view, which `partitioning/view.py` implements."""
+
+    lazy: bool
+    region: Any
+    summed: Any
+
+    def internal(self) -> contextlib.AbstractContextManager[None]: ...
+    def all_whole(self, structure: Any, cause: str | None = None) -> Any: ...
+    def run_deferred(self, parts: Sequence[tf.Tensor] = ()) -> list[tf.Tensor]: ...
+    def draws_apart(self) -> bool: ...
+    def trace_key(self) -> Hashable: ...
 
 
 class Mode(NamedTuple):
@@ -57,14 +67,16 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         count: The number of replicas, whatever `num_replicas_in_sync` says.
         view: Set while a step sees the whole batch. The public methods then act as on one device.
         mode: What the replica is doing, where that changes what is traced.
+        step: Stands for the step in progress, whose nested functions are traced for it alone.
     """
 
-    def __init__(self, run: "Run", index: int) -> None:
+    def __init__(self, run: Any, index: int) -> None:
         self._run, self.communicator = run, run.communicator
         self.index, self.global_index = index, run.communicator.first_replica + index
         self.device = run.communicator.devices[index]
         self.count, self.host = run.communicator.num_replicas, run.communicator.workers.host
-        self.view: GlobalView | None = None
+        self.view: View | None = None
+        self.step: Hashable = None
         self.backward_order = gradients.BackwardOrder()
         self.mode, self._check = Mode(), SharedCheck()
         self._states: dict[type, Any] = {}
@@ -97,7 +109,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         return super().replica_id_in_sync_group if self.view is None else tf.constant(0)
 
     @contextlib.contextmanager
-    def seeing(self, view: "GlobalView | None") -> Iterator[None]:
+    def seeing(self, view: View | None) -> Iterator[None]:
         """Sets `view` for a while."""
         with setting(self, view=view), IN_GLOBAL_VIEW.applied():
             yield
@@ -250,7 +262,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
 
     def trace_key(self) -> tuple[Hashable, ...]:
         view = None if self.view is None else self.view.trace_key()
-        return (self.strategy.extended._serial, self.index, self.mode, view)
+        return (self.strategy.extended._serial, self.index, self.mode, view, self.step)
 
     def state(self, kind: type[_State]) -> _State:
         """Returns this call's object of a class, which is made on first use."""

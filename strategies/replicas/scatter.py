@@ -24,7 +24,7 @@ def reduce_scatter(replica: "ReplicaContext", op: str, tensor: tf.Tensor, axis: 
     totals = replica.exchange(request.scattering([rows], "reduce_scatter SUM"))
 
     def backward(upstream: list[tf.Tensor]) -> list[tf.Tensor]:
-        return replica.for_gradient().gather([upstream[0][None]], 0, name=name)
+        return replica.for_gradient().gather(upstream, 0, name=name)
 
     (total,) = gradients.attach(replica.backward_order, [rows], totals, backward)
     own = tf.gather(tf.reshape(total, shape), tf.range(lengths[replica.global_index]), axis=axis)

@@ -11,7 +11,6 @@ from strategies.collectives import request
 from strategies.collectives.communicator import Communicator
 from strategies.replicas.context import current_replica
 from strategies.runtime import graphs
-from strategies.runtime.logs import logger
 from tfdist_values import SyncOnReadVariable, _tf
 
 _OPS = {"SUM": "SUM", "MEAN": "MEAN", "ONLY_FIRST_REPLICA": "FIRST"}
@@ -42,10 +41,12 @@ class VariableGroup:
 
     def before_use(self, variable: SyncOnReadVariable) -> None:
         context = current_replica()
-        if context is None or context.view is None or context.is_setting_up():
+        if context is None or context.is_setting_up():
             return
+        variable._is_used_in_replica = True
         if (
-            variable.aggregation == tf.VariableAggregation.SUM
+            context.view is not None
+            and variable.aggregation == tf.VariableAggregation.SUM
             and variable._own_replica() is not None
         ):
             context.view.summed.use(variable)
@@ -55,6 +56,9 @@ class VariableGroup:
         return context is not None and context.is_setting_up()
 
     def read_total(self, variable: SyncOnReadVariable) -> tf.Tensor:
+        view = getattr(current_replica(), "view", None)
+        if view is not None and view.region is None:
+            return variable._read_component()  # The step sees the total as it is.
         if not self._can_read_at_call(variable):
             return self.read_totals([variable])[0]
         # Not `capture_call_time_value`, which would make a calling function read it at its start.
@@ -104,16 +108,44 @@ class VariableGroup:
     def read_for_saving(self, variable: SyncOnReadVariable) -> tf.Tensor:
         return self.read_all_for_saving([variable])[0]
 
-    def read_all_for_saving(self, variables: Sequence[SyncOnReadVariable]) -> list[tf.Tensor]:
-        """A worker may be saving alone, and must not then wait in a collective."""
-        process_group = self._communicator.workers.process_group
-        if (
-            process_group is None
-            or not tf.executing_eagerly()
-            or process_group.election.all_request("saving")
-        ):
+    def read_all_for_saving(
+        self, variables: Sequence[SyncOnReadVariable], or_own_parts: bool = False
+    ) -> list[tf.Tensor]:
+        """Reads variables for a worker that may be saving alone, and so must not wait for others.
+
+        Raises:
+            RuntimeError: If it is alone and does not know a total, unless `or_own_parts` is set.
+        """
+        workers = self._communicator.workers
+        group = workers.process_group
+        if group is None or not tf.executing_eagerly() or group.election.all_request("saving"):
             return self.read_totals(variables)
-        return [_best_known_total(variable) for variable in variables]
+        totals = list(map(self._known_total, variables))
+        for position, variable in enumerate(variables):
+            if totals[position] is None and not or_own_parts:
+                raise RuntimeError(
+                    f"Worker {workers.index} saves {variable.name!r} alone, but holds only its own "
+                    "part of it. Save on every worker: they may all name one path. Or read the "
+                    "variable on every worker first, as with metric.result()."
+                )
+            if totals[position] is None:
+                totals[position] = tf.add_n(_components(variable))
+        return totals
+
+    def _known_total(self, variable: SyncOnReadVariable) -> tf.Tensor | None:
+        """Returns a variable's value if this worker knows it without the others."""
+        parts, aggregation = _components(variable), variable.aggregation.name
+        last_parts, total = getattr(variable, "_last_total", (None, None))
+        if last_parts is not None and np.array_equal(parts, last_parts):
+            return total
+        total = self._communicator.workers.rollback.current_total(variable.values[0])
+        if total is not None:
+            return total
+        is_first, is_reset = self.first_replica == 0, not np.any(parts)
+        # Until a replica uses it, a sum is whole on the first replica, and anything else on each.
+        is_unused = not variable._is_used_in_replica and (is_first or aggregation != "SUM")
+        is_known = is_reset or is_unused or (is_first and aggregation == "ONLY_FIRST_REPLICA")
+        return parts[0] if is_known else None
 
     def _combine(
         self,
@@ -141,20 +173,3 @@ def _components(variable: SyncOnReadVariable) -> list[tf.Tensor]:
         with tf.device(component.device):
             values.append(component.value())
     return values
-
-
-def _best_known_total(variable: SyncOnReadVariable) -> tf.Tensor:
-    parts = _components(variable)
-    last_parts, total = getattr(variable, "_last_total", (None, None))
-    if last_parts is not None and np.array_equal(parts, last_parts):
-        return total
-    if np.any(parts):  # A part that is all zeros has just been reset, as have the others.
-        logger.warning(
-            "The other workers are not saving, so %r is saved with only this worker's part. To "
-            "save it whole, read it on every worker first, or save on every worker.",
-            variable.name,
-        )
-    if variable.aggregation == tf.VariableAggregation.ONLY_FIRST_REPLICA:
-        return parts[0]
-    is_mean = variable.aggregation == tf.VariableAggregation.MEAN
-    return tf.add_n(parts) / len(parts) if is_mean else tf.add_n(parts)

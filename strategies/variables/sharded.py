@@ -143,8 +143,8 @@ def read_all(variables: Sequence[ShardedVariable]) -> list[tf.Tensor]:
     def whole(variable: ShardedVariable) -> tf.Tensor:
         if replica is not None:
             own = variable.values[replica.index].value()
-            return replica.exchange(request.stacking([own], name))[0]
-        asked = [request.stacking([part.value()], name) for part in variable.values]
+            return replica.exchange(request.stacking([own[None]], name))[0]
+        asked = [request.stacking([part[None]], name) for part in variable.values]
         return asked[0].open(communicator.across_replicas(asked)[0])[0]
 
     return [from_shards(whole(variable), variable.shape) for variable in variables]

@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -153,6 +154,49 @@ def case_compiled_steps_with_synchronized_norm(strategy):
 
     model = build(strategy, middle=middle, jit_compile=True, steps_per_execution=2)
     return fit(model, X, Y)
+
+
+def case_own_loss_batch_norm_and_dropout(strategy):
+    def middle():
+        images = [layers.Reshape((2, 2, 2)), layers.BatchNormalization(), layers.Reshape((4, 2))]
+        rest = [layers.LSTM(3, dropout=0.2), layers.BatchNormalization(), layers.Dropout(0.3)]
+        return images + rest
+
+    def loss(truth, guess):
+        return tf.sqrt(keras.losses.MeanSquaredError()(truth, guess - tf.reduce_mean(guess) / 2))
+
+    return fit(build(strategy, middle=middle, loss=loss), X[:27], Y[:27])
+
+
+def case_retrieval_of_tensorflow_recommenders(strategy):
+    """Its negatives are the batch's other rows."""
+    import tensorflow_recommenders as tfrs
+
+    class Towers(tfrs.Model):
+        def __init__(self):
+            super().__init__()
+            self.users, self.items = layers.Embedding(7, 4), layers.Embedding(9, 4)
+            self.task = tfrs.tasks.Retrieval()
+
+        def compute_loss(self, batch, training=False):
+            return self.task(self.users(batch[0]), self.items(batch[1]))
+
+    keras.utils.set_random_seed(0)
+    with strategy.scope():
+        model = Towers()
+        model.compile(keras.optimizers.Adagrad(0.1))
+    ids = np.arange(29)
+    return fit(model, tf.data.Dataset.from_tensor_slices((ids % 7, ids % 9)).batch(12))
+
+
+def case_a_sharded_optimizer_is_refused(strategy):
+    if strategy.num_replicas_in_sync > 1:
+        with (
+            mock.patch.object(strategy, "_shard_optimizer", True),
+            np.testing.assert_raises_regex(ValueError, "shard_optimizer=True does not work"),
+        ):
+            fit(build(strategy), X, Y)
+    return {}
 
 
 def case_callbacks_of_one_worker(strategy):

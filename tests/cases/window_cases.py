@@ -20,24 +20,17 @@ def uses_windows(strategy):
     return 1 < workers == strategy.num_replicas_in_sync and not os.environ.get("TFDIST_TEST_GPU")
 
 
-def without_backups(strategy):
-    """Forgets an earlier case's backup, which ends the use of windows for the whole job."""
-    if not uses_windows(strategy):
-        return contextlib.nullcontext()
-    return mock.patch.object(strategy._workers.rollback, "is_used", False)
-
-
 @contextlib.contextmanager
 def small_windows(strategy, threads=1, expected=True):
     """Makes each layer of a small model a window, and checks whether one was then used."""
     with (
-        without_backups(strategy),
         mock.patch.object(windows, "_limit", return_value=200),
-        mock.patch.object(windows, "split", wraps=windows.split) as split,
+        mock.patch.object(windows, "in_turn", wraps=windows.in_turn) as in_turn,
         mock.patch.dict(os.environ, TF_NUM_INTEROP_THREADS=str(threads)),
     ):
         yield
-    assert split.called == (expected and uses_windows(strategy))
+    has_windows = any(len(call.args[1]) > 1 for call in in_turn.call_args_list)
+    assert has_windows == (expected and uses_windows(strategy))
 
 
 def stack(*middle):
@@ -60,7 +53,7 @@ def case_window_waits_for_an_earlier_update(strategy):
 
         step = tf.function(lambda: strategy.run(update))
         threads_given = mock.patch.dict(os.environ, TF_NUM_INTEROP_THREADS=str(threads))
-        with without_backups(strategy), threads_given:
+        with threads_given:
             step()
         sums_before = {
             op.type: sum(

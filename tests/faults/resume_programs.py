@@ -29,6 +29,18 @@ class Visits(keras.layers.Layer):
         return keras.ops.sin(ids * np.array([0.3, 1.0, 2.0], "float32"))
 
 
+class Noise(keras.layers.Layer):
+    """Draws from `tf.random`, and from a generator that no model tracks."""
+
+    def __init__(self):
+        super().__init__()
+        generator = keras.random.SeedGenerator(1)
+        self.draw = lambda shape: keras.random.normal(shape, seed=generator)
+
+    def call(self, x):
+        return x + 0.2 * (tf.random.normal(tf.shape(x), seed=2) + self.draw(tf.shape(x)))
+
+
 class Gan(keras.Model):
     """Has two updates in a step, of which the first is applied before the second's exchange."""
 
@@ -140,7 +152,8 @@ def build(strategy, kind):
             model = Gan()
             model.compile()
             return model
-        extra = [keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)] * (kind == "noisy")
+        noisy = [keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)]
+        extra = {"noisy": noisy, "random": [*noisy, Noise()]}.get(kind, [])
         layers = [Visits(), keras.layers.Dense(5, "tanh"), *extra, keras.layers.Dense(1)]
         model = keras.Sequential([keras.Input((1,)), *layers])
         executions = 2 if kind == "looped" else 1

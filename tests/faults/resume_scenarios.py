@@ -16,21 +16,21 @@ from fault_scenarios import ME, join, mark_fault, publish
 import strategies
 
 
-def stops(shared, inputs, at):
+def stops(shared, inputs, at, **options):
     """The last worker gets a SIGTERM in each program."""
     strategy = join()
     for data in inputs:
         try:
             mine = at if strategy.num_workers - 1 == ME else None
-            resume_programs.fit(strategy, shared, data, at=mine)
+            resume_programs.fit(strategy, shared, data, at=mine, **options)
         except SystemExit as error:
             publish(f"{data}-{ME}", error.code)
 
 
-def finishes(shared, inputs):
+def finishes(shared, inputs, **options):
     strategy = join()
     for data in inputs:
-        publish(f"{data}-{ME}", resume_programs.fit(strategy, shared, data))
+        publish(f"{data}-{ME}", resume_programs.fit(strategy, shared, data, **options))
 
 
 def waits_for_sigterm(shared, **options):

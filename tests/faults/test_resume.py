@@ -159,6 +159,15 @@ class OneWorkerTest(ResumeTestCase):
 
 
 class SigtermTest(ResumeTestCase):
+    def test_random_numbers_and_batch_norm_go_on_with_more_workers_and_then_one(self):
+        options = {"shared": self.shared, "inputs": ["shuffle"], "kind": "random"}
+        for workers, at in ((2, (1, 3)), (3, (2, 1))):  # The first stop is before the short batch.
+            job = self.start("mpi", "resume.stops", at=at, workers=workers, **options)
+            self.assertEqual(job.launcher_code(), 0, job.logs())
+        result = self.fit("shuffle", "random")
+        self.assertEqual(result["steps"][0], [2, 2])
+        self.assert_like(result, calm("shuffle", "random"))
+
     def test_to_one_worker_and_on_with_fewer_or_more(self):
         inputs = ["shuffle", "files", "any_files", "py_dataset", "any_py_dataset"]
         job = self.start("mpi", "resume.stops", shared=self.shared, inputs=inputs, at=(2, 1))

@@ -27,10 +27,10 @@ class CheckTest(LauncherTestCase):
         return process.returncode, out + err
 
     def test_fit_with_batch_norm_and_dropout_is_the_same(self):
-        code, said = self.check(SCRIPT, "fit", "noise")
+        code, said = self.check(SCRIPT, "fit", "noise", "scaled_batch")
         self.assertEqual(code, 0, said)
         self.assertIn("SAME: 3 step(s) on 2 replicas", said)
-        self.assertIn("sync_batch_norm=True", said)
+        self.assertRegex(said, r"number of replicas at \S+checked_script.py:\d+, and multiplies")
 
     def test_a_loop_that_takes_each_replicas_mean(self):
         code, said = self.check(SCRIPT, "mean")
@@ -50,6 +50,7 @@ class ComparisonTest(parameterized.TestCase):
     @parameterized.parameters(
         ({"updates": [step(gradients=[g / 2 for g in STEP.gradients])]}, "50%", "too small"),
         ({"updates": [step(rate=0.2)]}, "learning rate is 0.2", "scales its learning rate"),
+        ({"updates": [step(rate=0.2)], "has_local_batch_norm": True}, "rate", "sync_batch_norm"),
         ({"updates": [STEP]}, "ends after 1 step", "the length of the data"),
         ({"updates": [step(gradients=[np.ones(3)], norms=[1])]}, "other variables", "the model"),
         ({"updates": [STEP, step(gradients=[np.zeros(2), np.ones(1)])]}, "step 2", "short batch"),
@@ -62,6 +63,12 @@ class ComparisonTest(parameterized.TestCase):
         self.assertIn(what, difference.text)
         cause = comparison.certain_cause(ALONE, together, difference)
         self.assertIn(why, cause or comparison.likely_cause(ALONE, together, difference))
+
+    def test_batches_that_follow_a_converted_count_cannot_be_compared(self):
+        together = dataclasses.replace(ALONE, replicas=2, rows=16)
+        self.assertIsNone(comparison.batch_follows_count(ALONE, together))
+        alone = dataclasses.replace(ALONE, reads_count_at=" at train.py:3")
+        self.assertRegex(comparison.batch_follows_count(alone, together), "16 rows.*train.py:3")
 
     def test_rounding_is_no_difference(self):
         rounded = step(gradients=[g * (1 + 1e-6) for g in STEP.gradients])

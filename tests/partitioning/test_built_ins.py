@@ -10,8 +10,8 @@ from keras import layers
 
 import jobs
 from cases.keras_cases import compiled, flat, train
+from partitioning import layer_catalog
 from partitioning.view_harness import compare, warnings
-from strategies.keras_support import row_wise
 from strategies.runtime import versions
 
 ROWS, CLASSES = 15, 4  # In batches of 7, the last holds one row.
@@ -116,65 +116,19 @@ class MetricTest(parameterized.TestCase):
             self.assertEmpty([m for m in messages if not any(op in m for op in gathers)])
 
 
-def listed_layer(kind):
-    """An instance, and the shape of a row for it."""
-    name, rank = kind.__name__, max(row_wise.LEAST_RANKS[kind], 2)
-    arguments = {
-        "Activation": ("softmax",),
-        "Bidirectional": (layers.LSTM(2),),
-        "CategoryEncoding": (3,),
-        "CenterCrop": (3, 3),
-        "Discretization": ([0.2, 0.7],),
-        "Embedding": (3, 2),
-        "GroupNormalization": (3,),
-        "GroupedQueryAttention": (2, 2, 1),
-        "Hashing": (3,),
-        "MultiHeadAttention": (2, 2),
-        "RNN": ([layers.GRUCell(2), layers.SimpleRNNCell(2)],),
-        "RandomCrop": (3, 3),
-        "RandomTranslation": (0.2, 0.2),
-        "RandomPosterization": (4,),
-        "Reshape": ((-1, 1),),
-        "Resizing": (3, 3),
-        "STFTSpectrogram": ("magnitude", 2, 1),
-        "TimeDistributed": (keras.Sequential([layers.Dense(2), layers.ReLU()]),),
-    }.get(name)
-    if arguments is None:
-        parameters = list(inspect.signature(kind).parameters.values())
-        needed = [p for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]
-        arguments = [
-            0.2 if p.name in ("rate", "stddev", "factor", "height_factor") else 2 for p in needed
-        ]
-    options = {"vocabulary": [1, 2]} if name == "IntegerLookup" else {}
-    return kind(*arguments, **options), (*[4] * (rank - 2), 3)
+# They relate rows to each other, or have operations with no rule.
+GATHER = set()
+NAMES = sorted(layer_catalog.KINDS)
 
 
 class LayerTest(parameterized.TestCase):
-    @parameterized.named_parameters(
-        (kind.__name__, kind)
-        for kind in row_wise.LEAST_RANKS
-        if kind.__name__ not in ("HashedCrossing", "StringLookup", "TextVectorization")
-    )
-    def test_a_listed_layer_keeps_rows_apart(self, kind):
-        """While it trains, with its seeds held still, other rows must not change the first."""
-        keras.utils.set_random_seed(0)
-        layer, shape = listed_layer(kind)
-        x = np.random.default_rng(0).uniform(size=(3, *shape)).astype("float32")
-        if "image_preprocessing" in kind.__module__:
-            x *= 255  # Values under 1 would all fall in the first bin of a histogram.
-        if kind.__name__ in ("CategoryEncoding", "Embedding", "Hashing", "IntegerLookup"):
-            x = (3 * x).astype("int32")
-        training = kind is not layers.BatchNormalization
-
-        def first_row(rows):
-            inputs = [tf.constant(rows)] * (2 if "Attention" in kind.__name__ else 1)
-            if not layer.built:
-                layer(*inputs)
-            with keras.StatelessScope():
-                return layer(*inputs, training=training)[0]
-
-        changed = np.concatenate([x[:1], x[:0:-1] // 2 if x.dtype == "int32" else x[:0:-1] / 3])
-        np.testing.assert_allclose(first_row(x), first_row(changed), 1e-5, 1e-6)
+    @parameterized.named_parameters((NAMES[i], NAMES[i : i + 12]) for i in range(0, len(NAMES), 12))
+    def test_every_layer(self, names):
+        with warnings() as messages:
+            layer_catalog.check_layers(names, rows=3, replicas=2)
+        self.assertEqual(
+            {message.split()[0] for message in messages}, GATHER & set(names), messages
+        )
 
     MIXING = {
         "softmax_over_rows": lambda: layers.Softmax(axis=0),

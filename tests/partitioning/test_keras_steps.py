@@ -1,7 +1,9 @@
 """What a Keras step exchanges and says, and the settings that go with the global view."""
 
 import copy
+import inspect
 import json
+import operator
 import pickle
 from unittest import mock
 
@@ -18,6 +20,7 @@ from cases.batch_cases import compiled, mlp, regression
 from cases.keras_cases import WIDTH, flat, normalized_mlp, train
 from partitioning.view_harness import warnings
 from strategies.collectives.communicator import Communicator
+from strategies.replicas import count as count_module
 
 WORDS, ROWS, STEPS = 300, 48, 16
 LOGITS = 4 * WORDS * ROWS * STEPS
@@ -113,6 +116,35 @@ class ExchangeTest(parameterized.TestCase):
         names, _ = self.exchanged(compiled(jobs.mirrored(2), build, "mse", lambda: ["mae", "mse"]))
         self.assertEqual(names, ["gradient all_reduce SUM"])
 
+    def test_batch_norm_takes_one_exchange_each_way_and_dropout_none(self):
+        def build():
+            stack = [layers.Dense(8), layers.BatchNormalization(), layers.Dropout(0.5)]
+            return keras.Sequential([keras.Input((STEPS,)), *stack, layers.Dense(STEPS)])
+
+        names, _ = self.exchanged(compiled(jobs.mirrored(2), build, "mse"))
+        self.assertEqual(
+            names,
+            [
+                "batch-norm moments",
+                "the gradient of batch-norm moments 1 SUM",
+                "gradient all_reduce SUM",
+            ],
+        )
+
+    def test_a_loss_is_not_blamed_for_the_layer_before_it(self):
+        class Experts(layers.Layer):
+            def call(self, x):
+                chosen = tf.where(x[:, 0] > 0)
+                return tf.scatter_nd(chosen, tf.gather_nd(x, chosen), tf.shape(x, tf.int64))
+
+        def build():
+            return keras.Sequential([keras.Input((STEPS,)), layers.Dense(STEPS), Experts(name="e")])
+
+        with warnings() as messages:
+            self.exchanged(compiled(jobs.mirrored(2), build, "mse"))
+        self.assertLen(messages, 1)
+        self.assertRegex(messages[0], "Experts 'e' .*because of Where.* gathers [1-9][0-9,]+ bytes")
+
     def test_vouching_saves_the_gather(self):
         def looped(truth, guess):
             return tf.map_fn(lambda row: tf.reduce_max(row, -1), guess)
@@ -124,7 +156,7 @@ class ExchangeTest(parameterized.TestCase):
 
 class SyncBatchNormTest(parameterized.TestCase):
     def strategy(self, kind):
-        return kind(devices=["CPU:0", "CPU:1", "CPU:2"], sync_batch_norm=True)
+        return kind(devices=["CPU:0", "CPU:1", "CPU:2"])
 
     @parameterized.parameters(strategies.MirroredStrategy, strategies.MultiWorkerMirroredStrategy)
     def test_fit(self, kind):
@@ -153,12 +185,28 @@ class SyncBatchNormTest(parameterized.TestCase):
         got = weights(self.strategy(strategies.MirroredStrategy))
         np.testing.assert_allclose(got, weights(tf.distribute.get_strategy()), 2e-4, 2e-5)
 
-    def test_it_is_local_by_default(self):
+    def test_it_can_be_kept_local(self):
         got, want = (
             train(compiled(strategy, lambda: normalized_mlp(False)), *regression(24))["weights"]
-            for strategy in (jobs.mirrored(3), tf.distribute.get_strategy())
+            for strategy in (jobs.mirrored(3, sync_batch_norm=False), tf.distribute.get_strategy())
         )
         self.assertGreater(np.abs(got - want).max(), 1e-3)
+
+    @parameterized.product(dtype=["float32", "float64"], is_masked=[False, True], rows=[2, 13])
+    def test_a_mean_far_from_zero(self, dtype, is_masked, rows):
+        rng, strategy = np.random.default_rng(0), jobs.mirrored(3)
+        x = (rng.normal(size=(rows, 4, 3)) + (1e4 if dtype == "float32" else 1e10)).astype(dtype)
+        mask = rng.uniform(size=(rows, 4)) < (0.6 if is_masked else 1)
+        with strategy.scope():
+            norm = layers.BatchNormalization(momentum=0, dtype=dtype)
+            norm.build(x.shape)
+        with mock.patch.object(keras.config, "epsilon", return_value=0.0):
+            strategy.function(lambda x, m: norm(x, training=True, mask=m if is_masked else None))(
+                x, mask
+            )
+        kept = x[mask].astype(np.longdouble)
+        np.testing.assert_allclose(norm.moving_mean.numpy(), kept.mean(0), 2e-7)
+        np.testing.assert_allclose(norm.moving_variance.numpy(), kept.var(0), 1e-5)
 
 
 class WrapperTest(parameterized.TestCase):
@@ -206,7 +254,9 @@ class ReplicaCountTest(parameterized.TestCase):
     def test_it_is_an_ordinary_number_outside_a_keras_step(self):
         strategy = jobs.mirrored(3)
         count = strategy.num_replicas_in_sync
-        self.assertEqual(json.dumps([count, 12 // count, 3 / count, 4 * count]), "[3, 4, 1.0, 12]")
+        self.assertEqual(f"{count} {[12 // count, 3 / count]} {count:02d}", "3 [4, 1.0] 03")
+        self.assertIs(type(4 * count), int)
+        self.assertEqual(json.dumps([4 * count, count * 4, operator.index(count)]), "[12, 12, 3]")
         self.assertIs(type(pickle.loads(pickle.dumps(count))), int)
         self.assertEqual([copy.deepcopy(count), len(range(count)), np.ones(count).size], [3] * 3)
         shares = strategy.run(
@@ -240,6 +290,34 @@ class ReplicaCountTest(parameterized.TestCase):
 
         model = compiled(strategy, loss=loss, run_eagerly=eagerly)
         self.assertEqual(model.test_on_batch(*regression(4), return_dict=True)["loss"], 1)
+
+    @parameterized.named_parameters(
+        ("inverse", lambda count: 1.0 / count, operator.mul),
+        ("power", lambda count: count**-1.0, operator.mul),
+        ("numpy", lambda count: np.float32(1) / count, operator.mul),
+        ("float", lambda count: 1.0 * count, operator.truediv),
+        ("per_replica_batch", lambda count: 6.0 / (6 // count), operator.truediv),
+    )
+    def test_a_stored_count_does_not_scale_a_loss(self, store, apply):
+        strategy = jobs.mirrored(2)
+        factor = store(strategy.num_replicas_in_sync)
+        step = strategy.function(lambda x: apply(tf.reduce_mean(x), factor))
+        self.assertEqual(step(tf.ones(4)), 1)
+
+    @parameterized.parameters(False, True)
+    def test_a_converted_count_is_refused_with_both_lines(self, is_inverse):
+        strategy = jobs.mirrored(3)
+        self.addCleanup(count_module._converted.clear)
+        line = inspect.currentframe().f_lineno
+        count = float(strategy.num_replicas_in_sync)
+        inverse = 1 / count
+
+        def loss(x):
+            return inverse * tf.reduce_mean(x) if is_inverse else tf.reduce_mean(x) / count
+
+        with self.assertRaisesRegex(ValueError, f"(?s)steps.py:{line + 5}, .*steps.py:{line + 1}"):
+            strategy.function(loss)(tf.ones(4))
+        self.assertEqual(strategy.function(lambda x: tf.reduce_sum(x) / 3)(tf.ones(6)), 2)
 
     def test_a_product_inside_a_step_is_questioned(self):
         strategy = jobs.mirrored(2)

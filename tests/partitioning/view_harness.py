@@ -1,15 +1,13 @@
 """Runs a function of a batch in the global view and on one device, with its gradients."""
 
 import contextlib
-import functools
 import logging
 
 import numpy as np
 import tensorflow as tf
 
 import jobs
-from strategies.partitioning.step import Step
-from tfdist_values import select_replica
+from strategies.partitioning.step import Options, Step
 
 STEPS, WIDTH = 4, 6
 
@@ -32,6 +30,13 @@ def warnings():
         yield messages
     finally:
         logging.getLogger("tfdist").removeHandler(handler)
+
+
+def differs(got, want, tolerance):
+    """Compares with the largest finite entry as the scale. What is not finite must agree too."""
+    got, want = (np.asarray(value, "float64") for value in (got, want))
+    scale = 1 + np.abs(want[np.isfinite(want)]).max(initial=0)
+    return got.shape != want.shape or not np.allclose(got, want, 0, tolerance * scale, True)
 
 
 def with_gradients(function, weight):
@@ -65,21 +70,16 @@ def compare(function, shapes=("static", "open")):
             size = 7 if kind == "static" else None
             steps = None if kind == "open steps" else STEPS
             specs = tf.TensorSpec([size, steps, WIDTH]), tf.TensorSpec([size, steps], tf.int32)
-            step = Step(strategy, with_gradients(function, weight), "The step")
-            traced = step.call(functools.partial(_trace_on_replicas, strategy, step, specs))
-            expected = _trace(alone, specs)
+            step = Step(strategy, with_gradients(function, weight), Options("The step"))
+            traced, expected = _trace(step, specs), _trace(alone, specs)
             for rows in [size] if size else [7, 2, 1]:
                 for got, want in zip(traced(batch(rows)), expected(batch(rows)), strict=True):
                     assert got.shape == want.shape, f"{kind}, {rows} rows"
                     np.testing.assert_allclose(
-                        got, want, 2e-4, 2e-5, err_msg=f"{kind}, {rows} rows"
+                        got, want, 2e-4, 2e-5, equal_nan=False, err_msg=f"{kind}, {rows} rows"
                     )
     return messages
 
 
 def _trace(function, specs):
-    return tf.function(function, autograph=False).get_concrete_function(specs)
-
-
-def _trace_on_replicas(strategy, step, specs):
-    return _trace(lambda data: select_replica(0, strategy.run(step.on_whole_batch, (data,))), specs)
+    return tf.function(lambda data: function(data), autograph=False).get_concrete_function(specs)

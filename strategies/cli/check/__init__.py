@@ -64,34 +64,39 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _check(options: argparse.Namespace) -> tuple[int, str]:
-    alone = _record(options, "on one device", alone=True)
-    together = _record(options, f"on {options.n} worker(s)", alone=False)
+    together = _record(options, f"on {options.n} worker(s)")
     if together.replicas == 1:
         raise _NoComparison(
             "the script trained on one replica both times. Create its model in the scope of a "
             "strategies.MultiWorkerMirroredStrategy, and pass -n 2 or more."
         )
+    alone = _record(options, "on one device", together.replicas)
     usual = _HALF_PRECISION_TOLERANCE if together.has_half_precision else _TOLERANCE
     tolerance = options.tolerance or usual
-    if problem := comparison.nothing_to_compare(alone):
+    problem = comparison.nothing_to_compare(alone) or comparison.batch_follows_count(
+        alone, together
+    )
+    if problem:
         raise _NoComparison(problem)
     difference = comparison.first_difference(alone, together, tolerance)
     if difference is None:
         return SAME, comparison.describe_agreement(alone, together, tolerance)
     if (cause := comparison.certain_cause(alone, together, difference)) is None:
-        _rule_out_randomness(options, alone, tolerance)
+        _rule_out_randomness(options, alone, together.replicas, tolerance)
         cause = comparison.likely_cause(alone, together, difference)
     return DIFFERENT, f"DIFFERENT: {difference.text}\nLikely cause: {cause}"
 
 
-def _rule_out_randomness(options: argparse.Namespace, alone: Records, tolerance: float) -> None:
+def _rule_out_randomness(
+    options: argparse.Namespace, alone: Records, replicas: int, tolerance: float
+) -> None:
     if alone.draws_in_step:
         raise _NoComparison(
             "the script's own randomness prevents a comparison. Its step draws numbers, as "
-            "from tf.random, that depend on how the batch is split. Draw them in the dataset, or "
-            "with keras.random's normal, uniform, randint or dropout."
+            "from tf.random, that depend on how the batch is split. Use strategy.function in "
+            "place of strategy.run, or draw them in the dataset."
         )
-    again = _record(options, "on one device again", alone=True)
+    again = _record(options, "on one device again", replicas)
     if difference := comparison.first_difference(alone, again, tolerance):
         raise _NoComparison(
             "the script's own randomness prevents a comparison. Two runs on one device differ in "
@@ -101,13 +106,14 @@ def _rule_out_randomness(options: argparse.Namespace, alone: Records, tolerance:
         )
 
 
-def _record(options: argparse.Namespace, where: str, alone: bool) -> Records:
+def _record(options: argparse.Namespace, where: str, stands_for: int = 0) -> Records:
+    """Runs the script on all workers, or on one device that `stands_for` so many replicas."""
     print(f"tfdist: running {options.steps} step(s) {where}.", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="tfdist-") as folder:
         command = [sys.executable, "-m", "strategies.cli", "run"]
-        command += ["-n", str(1 if alone else options.n)]
+        command += ["-n", str(1 if stands_for else options.n)]
         command += ["--transport", options.transport] if options.transport else []
-        command += ["-m", f"{__name__}.worker", folder, str(options.steps), str(alone)]
+        command += ["-m", f"{__name__}.worker", folder, str(options.steps), str(stands_for)]
         job = subprocess.run(
             [*command, *options.command],
             stdin=subprocess.DEVNULL,

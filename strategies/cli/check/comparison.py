@@ -104,17 +104,35 @@ def describe_agreement(alone: Records, together: Records, tolerance: float) -> s
         lines.append(
             f"The gradients are right though the loss is not.{_losses(alone, together, 0)}"
         )
-    if together.changed_batch_norm:
+    if alone.multiplies_count:
         lines.append(
-            "The check synchronised batch normalisation. To train that way, pass "
-            "sync_batch_norm=True to the strategy, or synchronized=True to each layer."
+            f"The script reads the number of replicas{alone.reads_count_at}, and multiplies by it. "
+            "The run on one device was given the same products, such as the global batch size."
         )
     return "\n".join(lines)
+
+
+def batch_follows_count(alone: Records, together: Records) -> str | None:
+    """Says so if the runs' batches differ in size, perhaps by the script's own arithmetic."""
+    if (
+        not alone.reads_count_at
+        or None in (alone.rows, together.rows)
+        or alone.rows == together.rows
+    ):
+        return None
+    return (
+        f"the first batch has {together.rows} rows, and {alone.rows} on one device, so the runs "
+        f"train on other data. The script reads the number of replicas{alone.reads_count_at}. The "
+        "check can follow a plain product such as 64 * strategy.num_replicas_in_sync, but not a "
+        "count that was converted first, as by int()."
+    )
 
 
 def certain_cause(alone: Records, together: Records, difference: Difference) -> str | None:
     """Returns a cause that randomness could not mimic, if there is one."""
     count, factor = together.replicas, difference.factor
+    if together.has_local_batch_norm:
+        return "sync_batch_norm=False makes batch normalisation use each replica's own rows."
     if alone.rows and together.rows == count * alone.rows:
         return (
             f"the first batch has {together.rows} rows, and {alone.rows} on one device. The script "
@@ -125,7 +143,8 @@ def certain_cause(alone: Records, together: Records, difference: Difference) -> 
         return (
             f"the gradients are {count} times too large. The optimizer sums the replicas' "
             "gradients, so a loss that is each replica's own mean, as from tf.reduce_mean, counts "
-            f"{count} times. Use tf.nn.compute_average_loss, and do not sum gradients yourself."
+            f"{count} times. Use strategy.function, or else tf.nn.compute_average_loss, and do not "
+            "sum gradients yourself."
         )
     if factor and math.isclose(factor, 1 / count, rel_tol=0.15):
         return (
@@ -166,5 +185,5 @@ def likely_cause(alone: Records, together: Records, difference: Difference) -> s
         )
     return (
         "a piece of the step depends on the number of replicas, or is marked strategies."
-        "per_replica, or is a Keras 2 loss or layer of your own that relates rows to each other."
+        "per_replica and yet relates rows to each other."
     )

@@ -21,20 +21,51 @@ from strategies.cluster.devices import resolve_devices
 from strategies.inputs.iterator import DistributedIterator
 from strategies.inputs.sharding import WholeBatches
 from strategies.keras_support import checking
-from strategies.replicas.context import current_replica
-from strategies.runtime import graphs
+from strategies.replicas.context import current_replica, in_run
+from strategies.runtime import graphs, user_code
 from strategies.runtime.patching import Patch, Wrapper
 from strategies.runtime.unwrapping import unwrapped
 from tfdist_values import _tf
 
 
-class Recorder:
-    """Implements `checking.Observer`. Its patches last, as the process is only for the check."""
+class _CountAlone(np.int64):
+    """Is 1, except that a product such as `64 * count` is what it is on all replicas."""
 
-    def __init__(self, folder: Path, steps: int, alone: bool) -> None:
-        self._folder, self._steps, self._alone = folder, steps, alone
+    replicas: int
+    records: Records
+
+    @classmethod
+    def of(cls, replicas: int, records: Records) -> "_CountAlone":
+        count = cls(1)
+        count.replicas, count.records = replicas, records
+        return count
+
+    def __mul__(self, other: Any) -> Any:
+        # In a step, and as a mere conversion to a float, the count must stay that of one device.
+        if in_run() or (isinstance(other, float) and other == 1):
+            return other * 1
+        self.records.multiplies_count = True
+        return other * self.replicas
+
+    __rmul__ = __mul__
+
+    def __rfloordiv__(self, other: Any) -> Any:
+        return other // 1
+
+
+class Recorder:
+    """Implements `checking.Observer`. Its patches last, as the process is only for the check.
+
+    Args:
+        folder: Where to write the records.
+        steps: How many optimizer steps to record.
+        stands_for: In the run on one device, the number of replicas of the other run. Else 0.
+    """
+
+    def __init__(self, folder: Path, steps: int, stands_for: int) -> None:
+        self._folder, self._steps, self._stands_for = folder, steps, stands_for
         self._worker = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
-        self._records, self._pid, self._asked_for_sync = Records(), os.getpid(), False
+        self._records, self._pid, self._syncs_batch_norm = Records(), os.getpid(), True
         self.scratch = str(folder / "scratch")
 
     def install(self) -> None:
@@ -49,6 +80,8 @@ class Recorder:
             Patch(tf.random.Generator, "_preprocess_key", self._draw),
         ):
             patch.apply()
+        if self._stands_for:
+            SynchronousStrategy.num_replicas_in_sync = property(self._count_alone)  # type: ignore[method-assign,assignment]
         checking.install(self)
         wrapt.register_post_import_hook(self._install_keras2, "tf_keras")
         atexit.register(self._write)
@@ -86,21 +119,25 @@ class Recorder:
         self._records.has_half_precision = True
 
     def note_draw(self) -> None:
-        replica = current_replica()
-        if replica is not None and not replica.is_setting_up():
-            self._records.draws_in_step = True
+        self._records.draws_in_step |= checking.draws_by_replica()
 
     def note_batch_norm(self) -> None:
-        self._records.changed_batch_norm = not self._asked_for_sync
+        self._records.has_local_batch_norm = not self._syncs_batch_norm
 
     def _create_strategy(self, original: Wrapper, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(original).bind(*args, **kwargs)
-        self._asked_for_sync = call.arguments.get("sync_batch_norm", False)
-        # A sharded update never holds a whole gradient.
-        call.arguments.update(sync_batch_norm=True, shard_optimizer=False)
-        if self._alone:
+        self._syncs_batch_norm = call.arguments.get("sync_batch_norm", True)
+        if self._stands_for:
             call.arguments["devices"] = resolve_devices(call.arguments["devices"])[:1]
         original(*call.args, **call.kwargs)
+
+    def _count_alone(self, strategy: SynchronousStrategy) -> Any:
+        """Returns 1, in a form that gives the script the products that it gets on all replicas."""
+        frame, called = user_code.innermost()
+        if in_run() or frame is None or called:
+            return 1
+        self._records.reads_count_at = self._records.reads_count_at or user_code.place(frame)
+        return _CountAlone.of(self._stands_for, self._records)
 
     def _start_step(self, original: Wrapper, *args: Any, **kwargs: Any) -> Any:
         is_main = threading.current_thread() is threading.main_thread()

@@ -38,9 +38,11 @@ class Records:
         rows: The number of rows in the first batch that was read.
         checksum: The sum of the magnitudes of that batch's numbers.
         replicas: The number of replicas that trained.
-        draws_in_step: Whether a step used TensorFlow's own random numbers.
+        draws_in_step: Whether a step drew numbers that depend on how the batch is split.
         has_half_precision: Whether layers or the exchange of gradients used 16 bits.
-        changed_batch_norm: Whether the check synchronised a batch normalisation.
+        has_local_batch_norm: Whether a batch normalisation kept to each replica's rows.
+        reads_count_at: On one device, where the script first read the number of replicas.
+        multiplies_count: On one device, whether it multiplied by that number.
     """
 
     updates: list[Update] = dataclasses.field(default_factory=list)
@@ -51,7 +53,9 @@ class Records:
     replicas: int = 1
     draws_in_step: bool = False
     has_half_precision: bool = False
-    changed_batch_norm: bool = False
+    has_local_batch_norm: bool = False
+    reads_count_at: str = ""
+    multiplies_count: bool = False
 
     @property
     def summed_tape_losses(self) -> list[float]:

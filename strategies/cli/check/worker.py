@@ -2,7 +2,7 @@
 
 Nothing imports TensorFlow before the script does, as that may first set its environment.
 
-Usage: python -m strategies.cli.check.worker FOLDER STEPS ALONE (SCRIPT | -m MODULE) ARGS...
+Usage: python -m strategies.cli.check.worker FOLDER STEPS STANDS_FOR (SCRIPT | -m MODULE) ARGS...
 """
 
 import random
@@ -15,11 +15,11 @@ import wrapt
 from strategies.cli.run.script_runner import run_as_main
 
 
-def main(folder: str, steps: str, alone: str, *command: str) -> None:
+def main(folder: str, steps: str, stands_for: str, *command: str) -> None:
     def start_recording(_: object) -> None:
         from strategies.cli.check.recorder import Recorder
 
-        Recorder(Path(folder), int(steps), alone == "True").install()
+        Recorder(Path(folder), int(steps), int(stands_for)).install()
 
     random.seed(0)  # Keras takes its default seeds from here.
     np.random.seed(0)

@@ -1,7 +1,6 @@
 """What happens around `fit`, `evaluate` and `predict`."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +10,6 @@ import tf_keras
 
 from strategies.keras_support.keras2 import agreement, backup
 from strategies.keras_support.keras2.scope import is_distributed, is_ours
-from strategies.runtime.logs import logger
 from strategies.runtime.patching import setting
 
 
@@ -19,9 +17,6 @@ def fit(original: Callable[..., Any], self: tf_keras.Model, *args: Any, **kwargs
     strategy = self.distribute_strategy
     if not is_ours(strategy):
         return original(self, *args, **kwargs)
-    if is_distributed(strategy):
-        _check_batch_norm(self)
-        _explain_meaning()
     call = inspect.signature(original).bind(self, *args, **kwargs)
     given = call.arguments.get("callbacks")
     callbacks = tf.nest.flatten(getattr(given, "callbacks", given) or [])
@@ -42,26 +37,6 @@ def evaluate_or_predict(
     original: Callable[..., Any], self: tf_keras.Model, *args: Any, **kwargs: Any
 ) -> Any:
     strategy = self.distribute_strategy
-    if is_distributed(strategy):
-        _explain_meaning()
-        if strategy.num_workers > 1:
-            agreement.synchronize(self, training=False)
+    if is_distributed(strategy) and strategy.num_workers > 1:
+        agreement.synchronize(self, training=False)
     return original(self, *args, **kwargs)
-
-
-def _check_batch_norm(model: tf_keras.Model) -> None:
-    for layer in model._flatten_layers() if model.distribute_strategy._sync_batch_norm else ():
-        if isinstance(layer, tf_keras.layers.BatchNormalization) and not layer.synchronized:
-            raise ValueError(
-                f"sync_batch_norm=True does not reach Keras 2's layers, such as {layer.name!r}. "
-                "Create each as BatchNormalization(synchronized=True)."
-            )
-
-
-@functools.cache
-def _explain_meaning() -> None:
-    logger.warning(
-        "This is a Keras 2 model. Keras's losses and metrics cover the whole batch, but your own "
-        "losses, layers and steps see one replica's rows, as under tf.distribute. With Keras 3 "
-        "they too would give the result of one device."
-    )

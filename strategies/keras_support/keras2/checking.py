@@ -8,7 +8,6 @@ from tf_keras.src.backend import RandomGenerator
 from tf_keras.src.optimizers.optimizer import _BaseOptimizer
 
 from strategies.keras_support import checking
-from strategies.replicas.context import current_replica
 from strategies.runtime.patching import Patch, Wrapper
 
 
@@ -22,16 +21,9 @@ def install(observer: checking.Observer) -> None:
         observer.note_update([v for _, v in pairs], [g for g, _ in pairs], rate)
         return original(self, pairs, *args, **kwargs)
 
-    def create_norm(original: Wrapper, self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        if not self.synchronized:
-            observer.note_batch_norm()
-            self.synchronized, self.fused = True, False
-
     checking.install_common(observer, tf_keras)
     Patch(_BaseOptimizer, "apply_gradients", apply).apply()
     Patch(tf_keras.optimizers.legacy.Optimizer, "_transform_gradients", apply).apply()
-    Patch(tf_keras.layers.BatchNormalization, "__init__", create_norm).apply()
     Patch(RandomGenerator, "dropout", _drop_out).apply()
 
 
@@ -41,7 +33,7 @@ def _current_rate(optimizer: Any) -> Any:
 
 
 def _drop_out(original: Wrapper, self: Any, inputs: Any, rate: Any, noise_shape: Any = None) -> Any:
-    if current_replica() is None:
+    if not checking.draws_by_replica():
         return original(self, inputs, rate, noise_shape)
     shape = checking.one_row(inputs, noise_shape)
     return tf.nn.experimental.stateless_dropout(inputs, rate, [0, 0], noise_shape=shape)

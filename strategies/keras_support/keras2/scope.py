@@ -11,4 +11,4 @@ def is_ours(strategy: tf.distribute.Strategy) -> bool:
 
 def is_distributed(strategy: tf.distribute.Strategy) -> bool:
     """Whether `strategy` is ours, and has several replicas."""
-    return is_ours(strategy) and strategy.num_replicas_in_sync > 1
+    return is_ours(strategy) and strategy.extended._num_replicas_in_sync > 1

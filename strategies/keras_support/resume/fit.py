@@ -57,7 +57,7 @@ def backed_up(workers: Workers, call: inspect.BoundArguments, given: list[Any]) 
             if found:
                 checks.require_same_model(model, found.weights, found.folder)
         if workers.size > 1:
-            workers.rollback.is_used = True
+            stack.enter_context(setting(workers.rollback, is_used=True))
             if model.train_function not in _traced_for_rollback:
                 model.train_function = None
         are_alike = all(row[0] == mine[0] for row in rows)

@@ -14,6 +14,7 @@ from strategies.collectives.host import Workers
 from strategies.health.rollback import MAX_KEPT_BYTES
 from strategies.keras_support.adoption import optimizers_of
 from strategies.keras_support.resume import backup, backup_state, csv_logs
+from strategies.keras_support.resume.draws import StepDraws
 from strategies.keras_support.resume.position import Position
 from strategies.keras_support.variables import group_of, summed_on_read
 from strategies.runtime.logs import logger
@@ -55,6 +56,7 @@ class Progress:
         self._totals: list[Any] | None = None  # The metrics', while they hold something else.
         self._held: tuple[dict[str, Any], list[Any]] | None = None
         self._others_states: dict[str, Any] = {}
+        self._draws = StepDraws(model)
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -90,6 +92,7 @@ class Progress:
 
     def begin_training(self) -> None:
         self.load()
+        self._draws.restore(self._saved.get("draws", {}))
         if not (saved := self._saved):
             return
         self._others_states = {} if self._are_alike else saved["callbacks"]
@@ -134,6 +137,7 @@ class Progress:
     def end_step(self, batch: int, logs: Any) -> None:
         self._workers.rollback.end_step()
         self._position.end_call()
+        self._draws.keep()
         self._batch, self._logs, self._totals = batch, logs, None
         if not self.has_news and self._workers.size > 1:  # The first step has built everything.
             model, seed = self.model, backup_state.global_seed()
@@ -148,6 +152,7 @@ class Progress:
         if not self._are_alike:
             self.broadcast_callback_states()
         self._position.end_epoch()
+        self._draws.keep()
         self._epoch, self._batch, self._logs = self._epoch + 1, 0, {}
         self._has_begun, self._held, self._totals = False, None, None
 
@@ -214,6 +219,7 @@ class Progress:
             "callbacks": self._others_states | backup_state.callback_states(self._callbacks),
             "trained": backup_state.trained_weights(self.model),
             "global_seed": None if seed is None else seed.numpy(),
+            "draws": self._draws.kept,
         }
         return {**metadata, "steps": [calls, is_last]}, state
 
@@ -225,7 +231,7 @@ class Progress:
         else:
             totals = [self._workers.rollback.total(value.values[0]) for value in spread]
             if any(total is None for total in totals):
-                totals = group_of(self.model).read_all_for_saving(spread)
+                totals = group_of(self.model).read_all_for_saving(spread, or_own_parts=True)
         known = dict(zip(map(id, spread), totals, strict=True))
         firsts = [getattr(v._value, "values", [v._value])[0] for v in variables]
         pairs = zip(variables, firsts, strict=True)

@@ -1,79 +1,36 @@
-"""How rows are divided among the replicas, and the differentiable moves between part and whole.
-
-The gradient of a tensor that all replicas hold alike is the sum of their gradients of it. What
-`gather` and `total` return gets the same gradient on every replica, as long as it only reaches
-a replica's own rows through `varying`. So those two need no exchange on the way back.
-"""
+"""`Partition`, which says which rows of a sharded tensor each replica holds."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from strategies.collectives import request
-from strategies.inputs import batch_spec
 from strategies.replicas.context import ReplicaContext
 from strategies.replicas.gradients import is_recorded
-from tfdist_values import _tf
 
 # A Python int where the trace knows it, and else an int32 scalar.
 Length: TypeAlias = Any
 
 
 def length(value: Any, axis: int = 0) -> Length:
+    """Returns the length of one axis of a dense, ragged or sparse tensor."""
     known = value.shape[axis] if value.shape.rank is not None else None
     if known is not None:
         return known
-    if isinstance(value, tf.Tensor):
-        return tf.shape(value)[axis]
-    return tf.cast(batch_spec.count_rows(value), tf.int32)
+    return value.nrows(tf.int32) if isinstance(value, tf.RaggedTensor) else tf.shape(value)[axis]
 
 
 def select(condition: Any, then: Any, otherwise: Any) -> Any:
-    """`tf.where` for a scalar condition, which adds no operation if that is known."""
+    """Does `tf.where` for a scalar condition, and adds no operation if the trace knows it."""
     if tf.is_tensor(condition):
         return tf.where(condition, then, otherwise)
     return then if condition else otherwise
 
 
 def zero_unless(condition: Any, value: tf.Tensor) -> tf.Tensor:
-    """Keeps the path for gradients either way, so that all replicas trace the same ones."""
+    """Returns `value` or zeros. Both have a gradient, so all replicas trace one backward pass."""
     return value if condition is True else tf.where(condition, value, tf.zeros((), value.dtype))
-
-
-def _with_gradient(
-    replica: ReplicaContext, source: tf.Tensor, value: tf.Tensor, backward: Callable[[Any], Any]
-) -> tf.Tensor:
-    """Returns `value`, whose gradient the active tapes send to `source` through `backward`."""
-    if not is_recorded(source):
-        return value
-    order = replica.backward_order
-    return order.record([source], [value], lambda grad: [backward(tf.convert_to_tensor(grad))])[0]
-
-
-def replaced(replica: ReplicaContext, tensor: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
-    """Returns `value`, with the gradient of `tensor`."""
-    return _with_gradient(replica, tensor, value, lambda grad: grad)
-
-
-def total(replica: ReplicaContext, summand: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
-    """Returns `known`, the sum of the replicas' `summand`, with the gradient of that sum."""
-    return _with_gradient(
-        replica, summand, known, lambda grad: varying(replica, grad) * replica.count
-    )
-
-
-def varying(replica: ReplicaContext, whole: tf.Tensor) -> tf.Tensor:
-    """Returns a tensor that all replicas hold alike, for each to use with its own rows."""
-    if not is_recorded(whole):
-        return whole
-    name = replica.gradient_name("a value of the whole batch")
-
-    def mean(grad: tf.Tensor) -> tf.Tensor:
-        return total(replica, grad, *replica.reduce("SUM", [grad], name)) / replica.count
-
-    return _with_gradient(replica, whole, whole, mean)
 
 
 @dataclasses.dataclass(eq=False)
@@ -85,9 +42,13 @@ class Partition:
     crash on an empty batch.
 
     Attributes:
-        start, size: The rows that this replica computes.
-        has_rows: Whether those are its own.
+        replica: The replica whose run `start` and `size` describe.
+        rows: The number of rows on all replicas, or None if only an all-gather can tell.
+        start: The first row that this replica computes.
+        size: The number of rows that it computes.
+        has_rows: Whether those rows are its own, and not a copy.
         uneven_widths: Whether the replicas' tensors may differ along their other axes too.
+        is_one_row_each: Whether every replica holds one row, and all rows have one shape.
     """
 
     replica: ReplicaContext
@@ -96,10 +57,11 @@ class Partition:
     size: Length
     has_rows: Any
     uneven_widths: bool = False
+    is_one_row_each: bool = False
 
     @classmethod
     def even(cls, replica: ReplicaContext, rows: Length) -> "Partition":
-        """The first replicas take one row more, if need be."""
+        """Divides the rows evenly. The first replicas take one more, if need be."""
         each, rest = rows // replica.count, rows % replica.count
         takes_more, has_rows = replica.global_index < rest, replica.global_index < rows
         start = replica.global_index * each + select(takes_more, replica.global_index, rest)
@@ -108,7 +70,7 @@ class Partition:
 
     @classmethod
     def of_counts(cls, replica: ReplicaContext, counts: Any, uneven_widths: bool) -> "Partition":
-        """A replica with a count of 0 computes the rows of the first that has any."""
+        """Gives each replica its count. One with 0 copies the first replica that has rows."""
         index = replica.global_index
         if not tf.is_tensor(counts):
             source = index if counts[index] else next((r for r, n in enumerate(counts) if n), 0)
@@ -119,23 +81,41 @@ class Partition:
             start, rows = tf.reduce_sum(counts[:source]), tf.reduce_sum(counts)
         return cls(replica, rows, start, counts[source], counts[index] > 0, uneven_widths)
 
+    @classmethod
+    def one_row_each(cls, replica: ReplicaContext) -> "Partition":
+        """Gives row i to replica i, as for the shards of a variable."""
+        return cls(replica, replica.count, replica.global_index, 1, True, is_one_row_each=True)
+
+    @classmethod
+    def unknown(cls, replica: ReplicaContext) -> "Partition":
+        """Describes a tensor of which each replica holds any number of rows."""
+        return cls(replica, None, None, None, True)
+
     def local_length(self, whole: Length) -> Length:
+        """Returns this replica's length of a divided axis, given the axis's whole length."""
+        whole = tf.cast(whole, tf.int32) if tf.is_tensor(whole) else whole
         return whole // select(self.rows > 0, self.rows, 1) * self.size
 
     def whole_length(self, local: Length) -> Length:
+        """Returns the whole length of a divided axis, given this replica's length of it."""
         return local // select(self.size > 0, self.size, 1) * self.rows
 
     def fraction(self, dtype: tf.DType) -> tf.Tensor:
-        """This replica's part of the rows."""
+        """Returns this replica's fraction of the rows."""
         own = tf.cast(select(self.has_rows, self.size, 0), tf.float64)
         return tf.cast(own / tf.cast(self.rows, tf.float64), dtype)
 
-    def own(self, whole: Any, axis: int = 0) -> Any:
-        """Returns the rows that this replica computes. An axis of length 1 stays, to broadcast."""
-        entries = length(whole, axis)
+    def bounds(self, entries: Length) -> tuple[Length, Length]:
+        """Returns the start and the length of this replica's part of an axis of `entries`.
+
+        An axis of length 1 stays whole, so that it still broadcasts.
+        """
         each = entries // select(self.rows > 0, self.rows, 1)
-        size = select(entries == 1, 1, self.size * each)
-        return _slice(whole, axis, self.start * each, size)
+        return self.start * each, select(entries == 1, 1, self.size * each)
+
+    def own(self, whole: Any, axis: int = 0) -> Any:
+        """Returns the rows of a whole tensor that this replica computes."""
+        return _slice(whole, axis, *self.bounds(length(whole, axis)))
 
     def without_copy(self, local: Any, axis: int = 0) -> Any:
         """Returns `local`, or none of it on a replica that only computes a copy."""
@@ -143,23 +123,8 @@ class Partition:
             return local
         return _slice(local, axis, 0, select(self.has_rows, length(local, axis), 0))
 
-    def exchange(self, local: tf.Tensor, axis: int) -> tf.Tensor:
-        """Returns all replicas' rows, with no gradient."""
-        with _tf.record.stop_recording():
-            own = self.without_copy(local, axis)
-        return self.replica.exchange(request.gathering([own], axis, "the whole batch"))[0]
-
-    def gather(self, local: tf.Tensor, axis: int, known: tf.Tensor) -> tf.Tensor:
-        """Returns `known`, the result of `exchange`, with its gradient."""
-
-        def own_rows(grad: tf.Tensor) -> tf.Tensor:
-            own = self.own(varying(self.replica, grad), axis)
-            return zero_unless(self.has_rows, own * self.replica.count)
-
-        return _with_gradient(self.replica, local, known, own_rows)
-
     def gather_any(self, local: Any, axis: int = 0) -> Any:
-        """Gathers a dense, ragged or sparse value of any length. Uneven widths are padded."""
+        """All-gathers a dense, ragged or sparse value of any length. Uneven widths are padded."""
         own = self.without_copy(local, axis)
         if isinstance(own, tf.Tensor) and self.uneven_widths:
             own = self._padded(own, axis)

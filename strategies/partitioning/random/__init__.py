@@ -1,0 +1,5 @@
+"""Gives a step the random numbers that one device draws.
+
+Read `slices.py` first: it lets a replica draw only its own rows. `stateful.py` turns the draws of
+`tf.random` into stateless ones, and `state.py` keeps their counters between steps and in backups.
+"""
