@@ -18,7 +18,7 @@ from strategies.partitioning import patches as view_patches
 from strategies.partitioning.function import Function
 from strategies.partitioning.view import current_view
 from strategies.replicas.context import in_run
-from strategies.replicas.count import ReplicaCount
+from strategies.replicas.count import Conversions, ReplicaCount
 from strategies.replicas.cross_replica import Axis
 from strategies.runtime import allocator, patches, signals
 from strategies.variables import loaded_functions
@@ -47,6 +47,7 @@ class SynchronousStrategy(tf.distribute.Strategy):
         self._sigterm: signals.SigtermWatch | None = None
         self._sync_batch_norm = sync_batch_norm
         self._shard_optimizer = shard_optimizer
+        self._count_conversions: Conversions = {}
         local = device_names.resolve_devices(devices)
         mine = [local, device_names.cards(local)]
         members, cards = zip(*workers.gather_json("start-up", mine), strict=True)
@@ -79,7 +80,7 @@ class SynchronousStrategy(tf.distribute.Strategy):
         count = self.extended._num_replicas_in_sync
         if count == 1 or self.extended._reductions.values_are_equal:
             return 1
-        return ReplicaCount(count if current_view() is None else 1)
+        return ReplicaCount.of(count if current_view() is None else 1, self._count_conversions)
 
     @property
     def worker_index(self) -> int:

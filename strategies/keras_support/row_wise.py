@@ -5,6 +5,7 @@ other layer is followed operation by operation.
 """
 
 import functools
+import re
 from typing import Any
 
 import keras
@@ -19,14 +20,22 @@ from strategies.runtime.patching import Wrapper
 # By the least rank of an input that has a batch axis.
 _LAYERS = {
     1: "HashedCrossing IntegerLookup StringLookup TextVectorization",
-    3: "Bidirectional GRU LSTM RNN SimpleRNN",
-    4: "ConvLSTM1D",
-    5: "ConvLSTM2D",
+    2: "BatchNormalization CategoryEncoding",
+    3: "Bidirectional Conv1D Conv1DTranspose DepthwiseConv1D GRU LSTM RNN SeparableConv1D SimpleRNN "
+    "TimeDistributed",
+    4: "ContrastLimitedAdaptiveHistogramEqualization Conv2D Conv2DTranspose ConvLSTM1D "
+    "DepthwiseConv2D SeparableConv2D",
+    5: "Conv3D Conv3DTranspose ConvLSTM2D",
     6: "ConvLSTM3D",
 }
 LEAST_RANKS = {
-    getattr(keras.layers, name): rank for rank, names in _LAYERS.items() for name in names.split()
+    getattr(keras.layers, name): rank
+    for rank, names in _LAYERS.items()
+    for name in names.split()
+    if hasattr(keras.layers, name)
 }
+# The layers that may be inside a region, beside those. Their modules are named for their kind.
+_PARTS = re.compile(r"keras\.src\.layers\.(core\.dense|pooling\.|reshaping\.|rnn\.)")
 # All their tensor arguments have the rows first, and so have the masks of their dropout.
 _RECURRENT = (keras.layers.RNN, keras.layers.Bidirectional)
 
@@ -59,9 +68,7 @@ def _name(layer: keras.Layer) -> str:
 
 
 def _is_region(view: GlobalView, layer: keras.Layer, args: Any, kwargs: Any) -> bool:
-    least_rank = (
-        2 if type(layer) is keras.layers.BatchNormalization else LEAST_RANKS.get(type(layer))
-    )
+    least_rank = LEAST_RANKS.get(type(layer))
     if least_rank is None:
         return False
     if any(isinstance(v, (tf.Variable, keras.Variable)) for v in tf.nest.flatten((args, kwargs))):
@@ -70,11 +77,24 @@ def _is_region(view: GlobalView, layer: keras.Layer, args: Any, kwargs: Any) -> 
     tensors = [t for t in regions.tensors_with_rows((args, kwargs)) if id(t) not in masks]
     if not tensors or (tensors[0].shape.rank or 0) < least_rank:
         return False
+    if _is_traceable(layer, tensors[0].shape):
+        return False
     if len(tensors) == 1 or isinstance(layer, _RECURRENT):
         has_rows = regions.is_of_the_batch(view, tensors[0])
     else:
         has_rows = regions.all_sharded(view, tensors)
     return has_rows and _is_row_wise(layer, tensors[0].shape.rank)
+
+
+def _is_traceable(layer: keras.Layer, shape: tf.TensorShape) -> bool:
+    """Returns whether a listed layer has settings with which the tracer follows it after all."""
+    if isinstance(layer, keras.layers.TimeDistributed):
+        return shape[1] is not None  # Then it has no loop.
+    if isinstance(layer, _RECURRENT) or not hasattr(layer, "dilation_rate"):
+        return False
+    # A dilation moves rows about, and on CPUs only XLA has the other two kinds of convolution.
+    is_plain = getattr(layer, "groups", 1) == 1 and layer.data_format == "channels_last"
+    return is_plain and set(layer.dilation_rate) == {1}
 
 
 def _is_row_wise(layer: keras.Layer, rank: int) -> bool:
@@ -95,7 +115,9 @@ def _is_row_wise(layer: keras.Layer, rank: int) -> bool:
 
 def _is_row_wise_part(layer: keras.Layer) -> bool:
     """Does the same for a layer that another holds. A regulariser there may relate the rows."""
-    is_known = type(layer) in LEAST_RANKS or (is_keras(layer) and "Cell" in type(layer).__name__)
+    if type(layer) is keras.Sequential:
+        return all(map(_is_row_wise_part, layer.layers))
+    is_known = type(layer) in LEAST_RANKS or bool(_PARTS.match(type(layer).__module__))
     return is_known and layer.activity_regularizer is None and _is_row_wise(layer, 2)
 
 

@@ -58,7 +58,9 @@ def _tracing_view() -> GlobalView | None:
 
 def _inline(original: Wrapper, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Inlines a nested function. As one operation it would need all rows, and hide its tapes."""
-    if (view := _tracing_view()) is None:
+    # Keras compiles closures around convolutions for which only XLA has a kernel.
+    is_compiled_closure = function._jit_compile and not args and not kwargs
+    if (view := _tracing_view()) is None or is_compiled_closure:
         return original(function, *args, **kwargs)
 
     def as_argument(leaf: Any, spec: Any = None) -> Any:

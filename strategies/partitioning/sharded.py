@@ -28,6 +28,8 @@ _COSTLY = {
     **dict.fromkeys(("Conv2D", "Conv3D", "DepthwiseConv2dNative"), 0),
     **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), 2),
 }
+# A smaller random tensor may be a filter, which would only have to be gathered again.
+_LEAST_ELEMENTS = 1024
 
 
 class ShardedOperations:
@@ -45,8 +47,10 @@ class ShardedOperations:
         view, position = self._view, _COSTLY.get(op_type)
         if position is None or not view.splits or any(map(view.shard, inputs)):
             return False
-        given = inputs[position]
-        return view.lineage(given).origin is Origin.BATCH and (given.shape.rank or 0) >= 2
+        shape, lineage = inputs[position].shape, view.lineage(inputs[position])
+        is_small = (shape.num_elements() or _LEAST_ELEMENTS) < _LEAST_ELEMENTS
+        has_rows = lineage.first_axis is not None or not is_small
+        return lineage.origin is Origin.BATCH and (shape.rank or 0) >= 2 and has_rows
 
     def stateful(self, op_type: str, inputs: list[tf.Tensor], create: Create) -> Any:
         """Adds a lookup or a check of sharded values, or returns None for any other operation.

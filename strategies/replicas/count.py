@@ -10,7 +10,7 @@ import math
 import operator
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -33,10 +33,10 @@ _NUMBERS = (int, float, np.integer, np.floating)
 _CONVERSION = re.compile(r"\b(?:float|int|cast|constant|convert_to_tensor|array)\d*\(")
 _LITERAL = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?")
 _SCALING = re.compile(r"binary_op_wrapper|multiply|divide|truediv|scalar_mul|__r?mul__")
-_DISPATCH = re.compile(r"error_handler|dispatch|converted|^wrapper$|^__call__$|^call$")
+_DISPATCH = re.compile(r"error_handler|dispatch|converted|^wrapper$|^patched$|^__call__$|^call$")
 
-# The numbers into which users have turned a count, or its inverse, and the line of each.
-_converted: dict[float, str] = {}
+# The numbers into which a user has turned a strategy's count, or its inverse, and the line of each.
+Conversions: TypeAlias = dict[float, str]
 
 
 def _sees_whole_batch() -> bool:
@@ -48,6 +48,7 @@ class _Dependent:
 
     plain: Any
     alone: Any
+    conversions: Conversions
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self.plain), (self.plain,)
@@ -106,6 +107,13 @@ class ReplicaCount(_Integer, _Dependent):
 
     alone = 1
 
+    @classmethod
+    def of(cls, count: int, conversions: Conversions) -> "ReplicaCount":
+        """Returns a strategy's count, given the strategy's record of conversions."""
+        result = cls(count)
+        result.conversions = conversions
+        return result
+
     @property
     def plain(self) -> int:
         return operator.index(self)
@@ -123,9 +131,10 @@ def current(value: Any) -> Any:
 
 def scale(original: Wrapper, x: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps multiplication and division, and refuses a factor that may be a converted count."""
-    if _converted and _sees_whole_batch():
+    conversions = getattr(tf.distribute.get_strategy(), "_count_conversions", None)
+    if conversions and _sees_whole_batch():
         for operand in (x, y):
-            _check_factor(operand)
+            _check_factor(operand, conversions)
     return original(x, y, *args, **kwargs)
 
 
@@ -151,6 +160,7 @@ def _calculate(name: str, left: Any, right: Any, apply: Callable[[Any, Any], Any
     is_integer = isinstance(result, (int, np.integer))
     quotient: Any = (_IntQuotient if is_integer else _FloatQuotient)(result)
     quotient.plain, quotient.alone = (int if is_integer else float)(result), apply(*alone)
+    quotient.conversions = (left if isinstance(left, _Dependent) else right).conversions
     return quotient
 
 
@@ -190,7 +200,7 @@ def _leaving(number: _Dependent) -> Any:
         # Libraries convert numbers too, as for a batch size. Only the user's own line counts.
         if frame is not None and (not _source(frame) or _CONVERSION.search(_source(frame))):
             for value in (number.plain, 1 / number.plain):
-                _converted.setdefault(value, user_code.place(frame))
+                number.conversions.setdefault(value, user_code.place(frame))
     return current(number)
 
 
@@ -198,7 +208,7 @@ def _source(frame: Any) -> str:
     return linecache.getline(frame.filename, frame.lineno)
 
 
-def _check_factor(operand: Any) -> None:
+def _check_factor(operand: Any, conversions: Conversions) -> None:
     value = tf.get_static_value(operand) if tf.is_tensor(operand) else operand
     if (
         isinstance(value, _Dependent)
@@ -207,7 +217,7 @@ def _check_factor(operand: Any) -> None:
     ):
         return
     value = float(np.asarray(value).item())
-    known = next((number for number in _converted if math.isclose(number, value, rel_tol=1e-6)), 0)
+    known = next((number for number in conversions if math.isclose(number, value, rel_tol=1e-6)), 0)
     if not known:
         return
     frame, called = user_code.innermost()
@@ -218,7 +228,7 @@ def _check_factor(operand: Any) -> None:
     if not any(math.isclose(literal, n) for literal in literals for n in (known, 1 / known)):
         raise ValueError(
             f"The step scales by {value:g}{user_code.place(frame)}, and the number of replicas was "
-            f"turned into a plain number{_converted[known]}. The step sees the whole batch, where "
+            f"turned into a plain number{conversions[known]}. The step sees the whole batch, where "
             "that count must be 1, so the result could be off by this factor. Use "
             "num_replicas_in_sync without converting it. If the two lines have nothing to do with "
             "each other, convert it with operator.index()."

@@ -30,7 +30,7 @@ def innermost() -> tuple[Any, list[str]]:
         is_python = path.startswith(_PYTHON) and "-packages" not in path
         if not is_python and not path.startswith(_LIBRARIES):
             return frame, called
-        if not is_python and not path.startswith(_LIBRARIES[-2:]):
+        if not is_python:
             called.append(frame.name)
     return None, called
 

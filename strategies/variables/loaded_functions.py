@@ -9,7 +9,7 @@ import tensorflow as tf
 from strategies.replicas.context import current_replica, in_run
 from strategies.runtime.patching import Patch, Wrapper
 from strategies.variables.group import VariableGroup
-from tfdist_values import DistributedVariable, MirroredVariable, _tf
+from tfdist_values import MirroredVariable, _tf
 
 _known: "weakref.WeakKeyDictionary[Any, set[int]]" = weakref.WeakKeyDictionary()
 
@@ -60,13 +60,15 @@ def _in_replica(call: Any, written: list[Any]) -> Any:
 
 def _written(function: Any, captured: Any) -> list[Any]:
     """Returns the variables with several replicas that a function may write."""
-    ours = {
-        position - len(captured): value
-        for position, value in enumerate(captured)
-        if isinstance(value, DistributedVariable)
-        and isinstance(getattr(value, "_group", None), VariableGroup)
-        and value._group.num_replicas > 1
+    by_handle = {
+        id(component.handle): variable
+        for variable in function.graph.variables
+        if isinstance(getattr(variable, "_group", None), VariableGroup)
+        and variable._group.num_replicas > 1
+        for component in variable.values
     }
+    handles = enumerate(map(id, captured), -len(captured))
+    ours = {position: by_handle[handle] for position, handle in handles if handle in by_handle}
     read_only = _read_only(function.graph) if ours else ()
     return [variable for position, variable in ours.items() if position not in read_only]
 

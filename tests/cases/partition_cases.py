@@ -175,7 +175,7 @@ def case_weights_in_half_precision(strategy):
     """Sums in another order round differently, so only the fall of the loss is checked."""
     for dtype in ("bfloat16", "float16"):
         build = stack((WIDTH,), lambda dtype=dtype: layers.Dense(1, dtype=dtype))
-        model = compiled(strategy, build, lambda: keras.optimizers.Adam(0.05, epsilon=1e-3))
+        model = compiled(strategy, build, lambda: keras.optimizers.SGD(0.05, momentum=0.5))
         first, second = train(model, *regression(24))["loss"]
         assert second < first
     return {}

@@ -283,7 +283,7 @@ variants(
     "control",
     lambda h, a: tf.cond(tf.reduce_sum(h) > 0.123, lambda: tf.sin(h), lambda: h * h),
     lambda h, a: tf.while_loop(lambda i, _: i < 2, lambda i, s: (i + 1, tf.sin(s) * h), (0, h))[1],
-    lambda h, a: tf.switch_case(a, [lambda: tf.tanh(h), lambda: -h]),
+    lambda h, a: tf.switch_case(tf.constant(a), [lambda: tf.tanh(h), lambda: -h]),
     lambda h, a: tf.map_fn(tf.sin, h),
     lambda h, a: tf.function(lambda x: x - tf.reduce_mean(x, a, keepdims=True))(h),
     lambda h, a: halved_gradient(h),

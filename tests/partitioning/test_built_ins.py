@@ -12,6 +12,7 @@ import jobs
 from cases.keras_cases import compiled, flat, train
 from partitioning import layer_catalog
 from partitioning.view_harness import compare, warnings
+from strategies.keras_support import row_wise
 from strategies.runtime import versions
 
 ROWS, CLASSES = 15, 4  # In batches of 7, the last holds one row.
@@ -116,19 +117,48 @@ class MetricTest(parameterized.TestCase):
             self.assertEmpty([m for m in messages if not any(op in m for op in gathers)])
 
 
-# They relate rows to each other, or have operations with no rule.
-GATHER = set()
-NAMES = sorted(layer_catalog.KINDS)
-
-
 class LayerTest(parameterized.TestCase):
-    @parameterized.named_parameters((NAMES[i], NAMES[i : i + 12]) for i in range(0, len(NAMES), 12))
-    def test_every_layer(self, names):
+    @parameterized.named_parameters((kind.__name__, kind.__name__) for kind in row_wise.LEAST_RANKS)
+    def test_a_listed_layer_keeps_rows_apart(self, name):
+        """While it trains, with its seeds held still, other rows must not change the first."""
+        keras.utils.set_random_seed(0)
+        layer, x = layer_catalog.make(name), layer_catalog.example(name, rows=3)
+        layer_catalog.call(name, layer, tf.constant(x))
+
+        def first_row(rows):
+            with keras.StatelessScope():
+                training = name != "BatchNormalization"
+                return layer_catalog.call(name, layer, tf.constant(rows), training=training)[0]
+
+        changed = np.concatenate([x[:1], x[:0:-1] / 3])
+        np.testing.assert_allclose(first_row(x), first_row(changed), 1e-5, 1e-6)
+
+    @parameterized.named_parameters(
+        ("dilated", lambda: layers.Conv1D(2, 2, dilation_rate=2)),
+        ("grouped", lambda: layers.Conv1D(3, 2, groups=3)),
+        ("channels_first", lambda: layers.Conv1D(2, 2, data_format="channels_first")),
+        ("time_distributed", lambda: layers.TimeDistributed(layers.Dense(2))),
+    )
+    def test_settings_that_need_a_region(self, make):
+        """The number of steps is open, but for the layer that takes them for channels."""
+        x = np.random.default_rng(0).normal(size=(7, 4, 3)).astype("float32")
+
+        def result(strategy):
+            model = compiled(strategy, lambda: keras.Sequential([make()]), lambda: "sgd", own_loss)
+            steps = 4 if getattr(model.layers[0], "data_format", "") == "channels_first" else None
+            spec = tf.TensorSpec([None, steps, 3])
+            data = tf.data.Dataset.from_generator(
+                lambda: [(x, x), (x[:, : steps or 3],) * 2], output_signature=(spec, spec)
+            )
+            return {key: np.asarray(value) for key, value in train(model, data, epochs=1).items()}
+
+        def own_loss(_, guess):
+            return tf.reduce_mean(guess**2)
+
         with warnings() as messages:
-            layer_catalog.check_layers(names, rows=3, replicas=2)
-        self.assertEqual(
-            {message.split()[0] for message in messages}, GATHER & set(names), messages
-        )
+            got = result(jobs.mirrored(2))
+        self.assertEmpty(messages)
+        jobs.assert_same(got, result(tf.distribute.get_strategy()))
 
     MIXING = {
         "softmax_over_rows": lambda: layers.Softmax(axis=0),

@@ -18,7 +18,7 @@ from cases.keras_cases import compiled, flat
 from cases.random_cases import run_program
 from partitioning import layer_catalog
 from partitioning.operation_catalog import ELEMENTWISE, OPERATIONS, TABLE_ROWS, ids
-from partitioning.view_harness import differs
+from partitioning.view_harness import differs, warnings
 from strategies.partitioning import rules
 from tfdist_values import PerReplica
 
@@ -35,6 +35,7 @@ def generated(share, **arguments):
             max_examples=max(1, int(PROGRAMS * share)),
             deadline=None,
             database=None,
+            phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
             report_multiple_bugs=False,
             suppress_health_check=list(hypothesis.HealthCheck),
         )
@@ -70,6 +71,10 @@ def operation_step(program, order, table):
     return derivatives(order)
 
 
+def _traced_for(function, spec):
+    return tf.function(lambda x: function(x), autograph=False).get_concrete_function(spec)
+
+
 def check_operations(program, order, shares, passing, dtype, special):
     x = np.random.default_rng(0).normal(size=(sum(shares), 2, 3)).astype(dtype)
     if special is not None:
@@ -87,7 +92,7 @@ def check_operations(program, order, shares, passing, dtype, special):
     tf.random.set_seed(1)
     alone = operation_step(program, order, tf.Variable(start))
     try:
-        alone = tf.function(alone, autograph=False).get_concrete_function(spec)
+        alone = _traced_for(alone, spec)
         want = twice(alone, x)
     except Exception:  # It is not a valid program.
         hypothesis.reject()
@@ -99,7 +104,7 @@ def check_operations(program, order, shares, passing, dtype, special):
         given = PerReplica(list(map(tf.constant, np.split(x, np.cumsum(shares)[:-1]))))
     if "open" in passing:
         specs = type(given._type_spec)(*[spec] * len(shares)) if "own" in passing else spec
-        step = tf.function(lambda x, step=step: step(x)).get_concrete_function(specs)
+        step = _traced_for(step, specs)
     tolerance = TOLERANCES[dtype]
     for position, (found, expected) in enumerate(zip(twice(step, given), want, strict=True)):
         is_derivative = position % (len(want) // 2) > 0
@@ -177,6 +182,9 @@ def train_chain(strategy, chain, source, optimizer, rows, eagerly):
     return {"loss": np.array(history["loss"]), "weights": flat(model.get_weights())}
 
 
+# They relate rows to each other, or have operations with no rule.
+MAY_GATHER = {"AugMix", "CutMix", "Equalization", "MelSpectrogram", "MixUp", "Mosaic"}
+MAY_GATHER |= {"RandAugment", "RandomElasticTransform"}
 SHARES = some.lists(some.integers(0, 3), min_size=2, max_size=3).filter(any)
 NAMES = some.one_of(*(some.sampled_from(sorted(t)) for t in (OPERATIONS, OPERATIONS, ALL)))
 
@@ -214,7 +222,9 @@ class GeneratedProgramTest(parameterized.TestCase):
         replicas=some.integers(2, 3),
     )
     def test_single_layers(self, name, rows, replicas):
-        layer_catalog.check_layers([name], rows, replicas)
+        with warnings() as messages:
+            layer_catalog.check_layers([name], rows, replicas)
+        self.assertTrue(not messages or name in MAY_GATHER, messages)
 
     @generated(0.05, seed=some.integers(0, 10**6), replicas=some.integers(2, 3))
     def test_own_layers_losses_and_steps(self, seed, replicas):

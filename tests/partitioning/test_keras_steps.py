@@ -20,7 +20,6 @@ from cases.batch_cases import compiled, mlp, regression
 from cases.keras_cases import WIDTH, flat, normalized_mlp, train
 from partitioning.view_harness import warnings
 from strategies.collectives.communicator import Communicator
-from strategies.replicas import count as count_module
 
 WORDS, ROWS, STEPS = 300, 48, 16
 LOGITS = 4 * WORDS * ROWS * STEPS
@@ -307,7 +306,6 @@ class ReplicaCountTest(parameterized.TestCase):
     @parameterized.parameters(False, True)
     def test_a_converted_count_is_refused_with_both_lines(self, is_inverse):
         strategy = jobs.mirrored(3)
-        self.addCleanup(count_module._converted.clear)
         line = inspect.currentframe().f_lineno
         count = float(strategy.num_replicas_in_sync)
         inverse = 1 / count

@@ -134,7 +134,7 @@ class Recorder:
     def _count_alone(self, strategy: SynchronousStrategy) -> Any:
         """Returns 1, in a form that gives the script the products that it gets on all replicas."""
         frame, called = user_code.innermost()
-        if in_run() or frame is None or called:
+        if in_run() or frame is None or called[-1] != "_count_alone":
             return 1
         self._records.reads_count_at = self._records.reads_count_at or user_code.place(frame)
         return _CountAlone.of(self._stands_for, self._records)
