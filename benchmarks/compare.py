@@ -65,7 +65,7 @@ def runs_of(names: dict[str, str], jobs: Sequence[str], **options: int) -> dict[
 
 def workers(args: argparse.Namespace) -> str:
     names = {"Ours, MPI": "ours/mpi", "Ours, sharded": "sharded/mpi"}
-    names |= {"Ours, collectives": "ours/collective", "Stock": "stock/collective"}
+    names |= {"Stock": "stock/collective"}
     names |= {"Horovod": f"horovod/{args.horovod}"} if args.horovod else {}
     names |= {"PyTorch": f"torch/{args.torch}"} if args.torch else {}
     names |= {"Alone": "alone", "Alone, XLA": "xla"}
@@ -96,19 +96,24 @@ def without_onednn(args: argparse.Namespace) -> str:
         return by_job(in_turn(args.rounds, runs_of(names, jobs)))
 
 
+def one_host(args: argparse.Namespace) -> str:
+    names = {"Ours, MPI": "ours/tf_config", "Ours, collectives": "ours/collective"}
+    return by_job(in_turn(args.rounds, runs_of(names | {"Stock": "stock/collective"}, STEPS)))
+
+
 def two_hosts(args: argparse.Namespace) -> str:
     with network.namespaces(None) as names:
         run = functools.partial(network.run_with_tf_config, names, jobs=STEPS)
         runs: dict[str, Callable[[], dict]] = {
-            "Ours, collectives": lambda: run("ours"),
-            "Ours, gRPC alone": lambda: run("ours", TFDIST_DIRECT="0"),
+            "Ours, MPI": lambda: run("ours", TFDIST_TRANSPORT="mpi"),
+            "Ours, collectives": lambda: run("ours", TFDIST_TRANSPORT="collective"),
             "Stock": lambda: run("stock"),
         }
-        return by_job(in_turn(1, runs))
+        return by_job(in_turn(args.rounds, runs))
 
 
 def checks(args: argparse.Namespace) -> str:
-    names = {"MPI": "ours/mpi", "Collectives": "ours/collective"}
+    names = {"MPI": "ours/mpi"}
     jobs = ["checks:mlp:20", "checks:deep:200", "checks:embed:1000"]
     results = in_turn(1, runs_of(names, jobs))
     rows = [
@@ -119,7 +124,7 @@ def checks(args: argparse.Namespace) -> str:
 
 
 def eager(args: argparse.Namespace) -> str:
-    names = {"Ours, collectives": "ours/collective", "Stock": "stock/collective"}
+    names = {"Ours, MPI": "ours/tf_config", "Stock": "stock/collective"}
     return by_job(in_turn(1, runs_of(names, EAGER)))
 
 
@@ -134,7 +139,7 @@ def first_step(args: argparse.Namespace) -> str:
 
 
 def fit(args: argparse.Namespace) -> str:
-    names = {"MPI": "ours/mpi", "Collectives": "ours/collective", "Alone": "alone"}
+    names = {"MPI": "ours/mpi", "Alone": "alone"}
     results = in_turn(args.rounds, runs_of(names, ["fit:mlp:6", "fit:deep:20", "fit:tiny:30"]))
     rows = [
         [f"{model}, {how}", *(times[f"fit:{model}"][column] for times in results.values())]
@@ -191,6 +196,7 @@ _IN_ORDER = (
     hardware,
     workers,
     without_onednn,
+    one_host,
     two_hosts,
     eager,
     checks,

@@ -51,7 +51,7 @@ def run_with_tf_config(
 ) -> dict:
     worker = [sys.executable, systems.WORKER, system, *jobs]
     settings = systems.cluster([f"{address}:2222" for address in ADDRESSES])
-    variables["no_grpc_proxy"] = ",".join(ADDRESSES)
+    variables["no_grpc_proxy"] = ",".join(ADDRESSES)  # For tf.distribute.
     return systems.collect(
         [
             (["ip", "netns", "exec", name, *worker], own | variables)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from strategies.cli.run.hosts import free_loopback_addresses
+from strategies.cluster.ports import free_loopback_addresses
 from strategies.runtime import allocator
 
 WORKER = str(Path(__file__).with_name("worker.py"))
@@ -26,8 +26,8 @@ ENVIRONMENT = {
 def run(system: str, jobs: Sequence[str], *options: str, workers: int = 2) -> dict:
     """Returns each job's result.
 
-    `system` is alone or xla; ours, sharded or stock followed by /mpi, /collective or /devices=N; or
-    horovod or torch followed by a slash and the prefix of an environment that has it.
+    `system` is alone or xla; ours, sharded or stock followed by /mpi, /tf_config, /collective or
+    /devices=N; or horovod or torch followed by a slash and the prefix of an environment with it.
     """
     name, _, how = system.partition("/")
     command = [sys.executable, WORKER, name, *jobs, *options]
@@ -48,9 +48,10 @@ def run(system: str, jobs: Sequence[str], *options: str, workers: int = 2) -> di
         return collect([([*launch, *command[1:]], settings)])
     if how.startswith("devices="):
         return collect([([*command, f"--{how}"], {})])
-    if how != "collective":
+    if how not in ("tf_config", "collective"):
         return collect([([MPIEXEC, "-n", str(workers), *command], {})])
-    return collect([(command, settings) for settings in cluster(free_loopback_addresses(2))])
+    transport = {"TFDIST_TRANSPORT": "collective" if how == "collective" else "mpi"}
+    return collect([(command, own | transport) for own in cluster(free_loopback_addresses(2))])
 
 
 def cluster(addresses: Sequence[str]) -> list[dict[str, str]]:

@@ -11,6 +11,10 @@
 # After a preemption or a node's failure, Slurm starts the job again, perhaps on fewer nodes.
 #SBATCH --requeue --open-mode=append
 
+# Only who knows this can join the job. srun passes it on to the tasks.
+TFDIST_TOKEN=$(python -c 'import secrets; print(secrets.token_hex())')
+export TFDIST_TOKEN
+
 # If a task dies, the others need a moment to back up.
 srun --kill-on-bad-exit=0 python "$@"
 code=$?

@@ -1,4 +1,8 @@
-# Trains examples/digits.py on three pods: `kubectl apply -f examples/tfjob.yaml`.
+# Trains examples/digits.py on three pods:
+#
+#     kubectl create secret generic digits --from-literal=token="$(openssl rand -hex 32)"
+#     kubectl apply -f examples/tfjob.yaml
+#
 # Needs Kubeflow's training operator v1, which writes each pod's TF_CONFIG. Trainer v2 has no TFJob.
 apiVersion: kubeflow.org/v1
 kind: TFJob
@@ -29,9 +33,13 @@ spec:
           containers:
             - name: tensorflow # The operator looks for this name.
               # Your image: this repository in its working directory, installed with
-              # `pip install ".[examples]"`.
+              # `pip install ".[mpich,examples]"`.
               image: your-registry/digits:latest
               command: [python, examples/digits.py, --backup, /backup/digits]
+              env:
+                - name: TFDIST_TOKEN # Only who knows it can join the job.
+                  valueFrom:
+                    secretKeyRef: {name: digits, key: token}
               volumeMounts:
                 - {name: backup, mountPath: /backup}
     Worker:
@@ -39,7 +47,7 @@ spec:
       restartPolicy: OnFailure
       template: *pod
 ---
-# TensorFlow's server authenticates nobody, so only the job's own pods may reach it.
+# MPI, NCCL and TensorFlow's server check no token while they start, so admit only the job's pods.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

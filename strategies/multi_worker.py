@@ -15,7 +15,7 @@ from strategies.health.timeout import resolve_timeout
 from strategies.runtime import traces, versions
 from strategies.runtime.unwrapping import unwrapped
 from strategies.transport import join
-from strategies.transport.card_division import own_cards
+from strategies.transport.gpu_division import own_gpus
 
 
 class MultiWorkerMirroredStrategy(SynchronousStrategy):
@@ -23,8 +23,8 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
 
     Every worker runs the same program. With no cluster, this process is the only worker.
 
-    On the collective transport, data on the host goes over this library's own TCP connections and
-    shared memory where it can, and else over TensorFlow's collectives. The repr says which.
+    Data on the host goes over MPI where the workers can start it, and else over TensorFlow's
+    collectives. The repr says which.
 
     Args:
         cluster_resolver: Who the workers are. By default TF_CONFIG, an MPI launcher, Slurm or
@@ -32,7 +32,7 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         communication_options: A `tf.distribute.experimental.CommunicationOptions`.
         devices: This worker's devices. By default every visible GPU, or else one CPU. Workers
             that see the same GPUs divide them.
-        transport: "mpi" or "collective". By default MPI under mpiexec, else the latter.
+        transport: "mpi" or "collective". By default TFDIST_TRANSPORT, else the first that works.
         timeout: The seconds to wait for another worker. By default the options'
             `timeout_seconds`, else TFDIST_TIMEOUT, else 600.
         compression: "fp16" or "bf16", to halve the gradients that travel between workers.
@@ -61,9 +61,9 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         make_virtual_cpus(devices)  # Joining starts TensorFlow.
         membership = discover(cluster_resolver, transport)
         if membership.transport != "local":
-            devices = own_cards(membership, seconds, wanted=devices is None) or devices
+            devices = own_gpus(membership, seconds, wanted=devices is None) or devices
         workers = Workers(join.join(membership, seconds), seconds, compress)
-        if membership.transport == "mpi" and workers.size > 1:
+        if workers.process_group and workers.process_group.transport.name == "mpi":
             on_gpus = isinstance(devices, Iterable) and set(map(is_gpu, devices)) == {True}
             on_gpus = on_gpus or (devices is None and bool(visible_cards()))
             if all(workers.gather_json("start-up", on_gpus)):

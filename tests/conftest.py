@@ -11,6 +11,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import pytest
 import tensorflow as tf
 from absl import flags
+from absl.testing import absltest  # noqa: F401  It defines the flags.
 
 VIRTUAL_CPUS = 4
 VIRTUAL_GPUS = 2
@@ -30,6 +31,8 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # absltest's temporary files read flags, which only absltest.main() would parse.
     flags.FLAGS.mark_as_parsed()
+    # Its default is one folder for the machine, in which two runs would remove each other's files.
+    flags.FLAGS.test_tmpdir = os.path.join(os.environ["TFDIST_TEST_REFERENCES"], "scratch")
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(
         cpu, [tf.config.LogicalDeviceConfiguration()] * VIRTUAL_CPUS

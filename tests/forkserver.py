@@ -1,7 +1,7 @@
 """Runs scripts in forks of one process that has imported TensorFlow, which takes five seconds.
 
 `[sys.executable, *forked(SCRIPT, ARGS...)]` replaces `python SCRIPT ARGS...` under any launcher.
-That small client hands the fork its environment, streams, network namespace and connection to MPI's
+That small client hands the fork its environment, streams, namespaces and connection to MPI's
 launcher, and each ends when the other does. Unlike a child of multiprocessing, the fork goes
 through Python's whole shutdown, where some of the faults under test happen.
 
@@ -25,6 +25,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+_NAMESPACES = ("/proc/self/ns/net", "/proc/self/ns/mnt")  # The second has the network's /sys.
 
 
 def forked(*command, record=False):
@@ -56,7 +58,7 @@ def _request(mode, address, *command):
     """The client: asks for a fork, and ends as it does."""
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(address)
-    descriptors = [0, 1, 2, os.open("/proc/self/ns/net", os.O_RDONLY)]
+    descriptors = [0, 1, 2, *(os.open(path, os.O_RDONLY) for path in _NAMESPACES)]
     descriptors += [int(os.environ["PMI_FD"])] if "PMI_FD" in os.environ else []
     socket.send_fds(connection, [b"!"], descriptors)
     request = [mode == "record", command, dict(os.environ), os.getcwd()]
@@ -91,26 +93,26 @@ def _serve(address):
 
 def _start(connection):
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    descriptors = socket.recv_fds(connection, 1, 5)[1]
-    streams, network, to_launcher = descriptors[:3], descriptors[3], descriptors[4:]
+    descriptors = socket.recv_fds(connection, 1, 6)[1]
+    streams, namespaces, to_launcher = descriptors[:3], descriptors[3:5], descriptors[5:]
     with connection.makefile() as lines:
         record, sys.argv, environment, folder = json.loads(lines.readline())
     os.environ.clear()
     os.environ.update(environment)
+    for descriptor, path in zip(namespaces, _NAMESPACES, strict=True):
+        if os.fstat(descriptor).st_ino != os.stat(path).st_ino:
+            assert ctypes.CDLL(None).setns(descriptor, 0) == 0
     os.chdir(folder)
-    config = json.loads(os.environ.get("TF_CONFIG", '{"task": {"index": 0}}'))
-    index = os.environ.get("PMI_RANK", config["task"]["index"])
+    index = sys.modules["strategies.cluster.discovery"].discover().index if record else None
     if pid := os.fork():
         for descriptor in descriptors:
             os.close(descriptor)
-        _supervise(pid, index if record else None, connection, bool(to_launcher))
+        _supervise(pid, index, connection, bool(to_launcher))
     connection.close()
     if record:
         streams[1:] = [os.open(f"log-{index}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)] * 2
     for number, descriptor in enumerate(streams):
         os.dup2(descriptor, number)
-    if os.fstat(network).st_ino != os.stat("/proc/self/ns/net").st_ino:
-        assert ctypes.CDLL(None).setns(network, 0) == 0
     for descriptor in to_launcher:
         os.environ["PMI_FD"] = str(descriptor)
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,7 +1,7 @@
 """Runs cases on real workers. Starting TensorFlow is slow, so one job runs many.
 
-Setups are mirrored:D (D virtual CPUs), workers:W or workers:WxD (found through TF_CONFIG), and
-mpi:W or mpi:WxD (ranks under mpiexec). plain:1 is a process with no strategy.
+Setups are mirrored:D (D virtual CPUs), workers:W or workers:WxD (on TensorFlow's collectives), and
+mpi:W or mpi:WxD (on MPI). plain:1 is a process with no strategy.
 As a program, this is one worker.
 """
 
@@ -10,6 +10,7 @@ import functools
 import importlib
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -70,6 +71,12 @@ def launch(arguments, deadline=DEADLINE, **options):
             process.kill()
             raise
     return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def mpiexec(count, *program):
+    """Returns the command with which MPICH's own launcher starts ranks on this host."""
+    path = shutil.which("mpiexec", path=os.pathsep.join([f"{sys.prefix}/bin", *os.get_exec_path()]))
+    return [path, "-launcher", "fork", "-hosts", "127.0.0.1", "-n", str(count), *map(str, program)]
 
 
 def parse(setup):

@@ -88,7 +88,7 @@ class WheelTest(absltest.TestCase):
         metadata = email.message_from_string((self.info / "METADATA").read_text())
         requirements = map(Requirement, metadata.get_all("Requires-Dist"))
         always = [requirement.name for requirement in requirements if not requirement.marker]
-        plumbing = ["cloudpickle", "filelock", "wrapt"]
+        plumbing = ["cloudpickle", "filelock", "nvidia-ml-py", "psutil", "wrapt"]
         self.assertCountEqual(always, ["tensorflow", "numpy", "absl-py", *plumbing])
         extras = metadata.get_all("Provides-Extra")
         self.assertCountEqual(extras, ["mpi", "mpich", "examples", "dev"])

@@ -1,14 +1,14 @@
 """Writes a file that any number of workers may name: once, and whole or not at all."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 import stat
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator
+
+import filelock
 
 from strategies.collectives.host import Workers
 
@@ -109,19 +109,26 @@ def _moves(source: str, target: str, renames: dict[str, str]) -> Iterator[tuple[
 
 
 @contextlib.contextmanager
-def locked(folder: str, seconds: float) -> Iterator[None]:
+def locked(folder: str, seconds: float) -> Iterator[bool]:
     """Keeps other processes out of a folder's `locked`, if its file system has locks.
 
-    A holder's death ends its lock. One that is frozen is waited for only `seconds`.
+    A holder's death ends its lock, and nothing else does. If one still has it after `seconds`,
+    this yields False, and the caller decides whether to go on without the lock.
     """
-    deadline = time.monotonic() + seconds
+    path = os.path.join(folder, ".tfdist-lock")
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            file = stack.enter_context(open(os.path.join(folder, ".tfdist-lock"), "ab"))
-            while time.monotonic() < deadline:
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A fork may share the file.
-                    break
-                time.sleep(0.01)
-        yield
+        is_free = True
+        try:
+            stack.enter_context(filelock.FileLock(path, seconds, poll_interval=0.005))
+            # filelock tries again if the file that it has locked was removed meanwhile.
+            stack.callback(_remove, path)
+        except filelock.Timeout:
+            is_free = False
+        except (OSError, NotImplementedError):
+            pass
+        yield is_free
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)

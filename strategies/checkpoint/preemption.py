@@ -1,6 +1,6 @@
 """Refuses TensorFlow's `PreemptionCheckpointHandler` on several workers.
 
-It agrees on a step through TensorFlow's coordination service, which MPI's workers do not have, and
+It agrees on a step through TensorFlow's coordination service, which these workers do not start, and
 has each worker save in a folder of its own.
 """
 

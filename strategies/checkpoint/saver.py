@@ -3,19 +3,16 @@
 import contextlib
 import functools
 import os
-import time
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from strategies.checkpoint import atomic_writes
 from strategies.collectives.host import Workers
+from strategies.health.timeout import Deadline, resolve_timeout
 from strategies.runtime.patching import Patch, Wrapper
 from tfdist_values import _tf
-
-_LOCK_SECONDS = 10.0  # The holder only renames files, so after this long it has died.
 
 
 @functools.cache
@@ -38,26 +35,19 @@ def install(workers_of: Callable[[object], Workers | None]) -> None:
             if workers:
                 atomic_writes.write_once(workers, prefix, publish, witness=f"{prefix}.index")
             elif draft != prefix:  # It holds nothing of a strategy's, so no peer is asked.
-                with _locked(prefix):
-                    publish()
+                _publish_alone(prefix, publish)
         return result
 
     Patch(_tf.functional_saver.MultiDeviceSaver, "save", staged).apply()
 
 
-@contextlib.contextmanager
-def _locked(prefix: str) -> Iterator[None]:
-    """Keeps one worker's index from landing beside another's data. A folder locks on NFS too."""
-    folder, name = os.path.split(os.path.realpath(prefix))
-    lock = os.path.join(folder, f".tfdist-lock-{zlib.crc32(os.fsencode(name))}")
-    deadline = time.monotonic() + _LOCK_SECONDS
-    while time.monotonic() < deadline:
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(lock)
-            break
-        time.sleep(0.005)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            os.rmdir(lock)
+def _publish_alone(prefix: str, publish: Callable[[], None]) -> None:
+    """Keeps one worker's index from landing beside another's data."""
+    folder, seconds = os.path.dirname(os.path.realpath(prefix)), resolve_timeout()
+    with atomic_writes.locked(folder, seconds) as is_free:
+        if not is_free:
+            message = Deadline(f"writing {prefix}", seconds).message(
+                f"another process that is writing a checkpoint in {folder}, and may be frozen"
+            )
+            raise tf.errors.DeadlineExceededError(None, None, message)
+        publish()

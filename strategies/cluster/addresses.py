@@ -2,9 +2,27 @@
 
 import ipaddress
 import re
+import reprlib
 from collections.abc import Sequence
 
+MOST_WORKERS = 16384
+MOST_TEXT_BYTES = 1 << 20  # Of a TF_CONFIG or a host file.
+_LONGEST_HOST = 253  # The limit of DNS.
 _ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+(?:%[\w.-]+)?\]|[\w.-]+):([0-9]{1,5})", re.ASCII)
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 120
+_SHORT.maxlevel = 2
+
+
+def brief(value: object) -> str:
+    """Returns the repr of a user's value, cut to a length that suits a message."""
+    return _SHORT.repr(value)
+
+
+def check_worker_count(count: int, source: str) -> None:
+    """Raises ValueError, before anything of that size is built, if a job cannot be so large."""
+    if count > MOST_WORKERS:
+        raise ValueError(f"{source} describes more than {MOST_WORKERS} workers, the most in a job.")
 
 
 def split_address(address: object) -> tuple[str, int]:
@@ -12,10 +30,12 @@ def split_address(address: object) -> tuple[str, int]:
     match = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
     if match is None:
         raise ValueError(
-            f"the address {address!r} is malformed. Write HOST:PORT with no scheme or spaces, "
+            f"the address {brief(address)} is malformed. Write HOST:PORT with no scheme or spaces, "
             "as in node1:2222, 192.0.2.1:2222 or [::1]:2222."
         )
     host, port = match[1], int(match[2])
+    if len(host) > _LONGEST_HOST:
+        raise ValueError(f"the host {brief(host)} is longer than {_LONGEST_HOST} characters.")
     if not 0 < port < 65536:
         raise ValueError(f"the address {address!r} has port {port}. Use a port from 1 to 65535.")
     return host, port
@@ -23,9 +43,10 @@ def split_address(address: object) -> tuple[str, int]:
 
 def check_addresses(addresses: Sequence[str]) -> None:
     """Raises ValueError unless the addresses are well formed and all different."""
-    seen: dict[tuple[str, int], str] = {}
+    check_worker_count(len(addresses), "it")
+    seen: dict[str, str] = {}
     for address in addresses:
-        endpoint = _machine(address), split_address(address)[1]
+        endpoint = canonical(address)
         if endpoint in seen:
             alias = "" if seen[endpoint] == address else f" (it is also {seen[endpoint]!r})"
             raise ValueError(
@@ -35,8 +56,9 @@ def check_addresses(addresses: Sequence[str]) -> None:
         seen[endpoint] = address
 
 
-def on_one_host(addresses: Sequence[str]) -> bool:
-    return len(set(map(_machine, addresses))) == 1
+def canonical(address: str) -> str:
+    """Returns the same text for two spellings of one address."""
+    return f"{_machine(address)}:{split_address(address)[1]}"
 
 
 def is_loopback(address: str) -> bool:

@@ -1,7 +1,7 @@
 """Finds out, from how this process was started, who the other workers are."""
 
 import dataclasses
-import importlib.util
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -9,13 +9,13 @@ from typing import Any
 from strategies.cluster import kubeflow, other_launchers, slurm, tf_config
 from strategies.cluster.environment import read_count
 from strategies.cluster.membership import Membership
+from strategies.cluster.mpi_library import require_mpi4py
+from strategies.runtime.logs import logger
 
-# A copy of the TF_CONFIG that `tfdist run` writes for MPI's ranks. Any other one selects gRPC.
+# A copy of the TF_CONFIG that `tfdist run` writes for MPI's ranks. Any other one is the user's.
 MPI_TF_CONFIG = "TFDIST_MPI_TF_CONFIG"
-MPI_INSTALL_HINT = (
-    "Run `pip install mpi4py mpich` (the mpich extra) to get an MPI with it, or "
-    "`pip install mpi4py` (the mpi extra) to use an MPI that is already installed."
-)
+TRANSPORT = "TFDIST_TRANSPORT"
+TOKEN = "TFDIST_TOKEN"
 
 
 def discover(
@@ -27,7 +27,8 @@ def discover(
 
     Args:
         cluster_resolver: Asked first. After it come TF_CONFIG, mpiexec, Slurm and the rest.
-        transport: "mpi" or "collective" to force one. With None, a group of one is "local".
+        transport: "mpi" or "collective" to force one. With None, TFDIST_TRANSPORT may. If neither
+            does, a group of one is "local".
         environ: The variables to read.
 
     Raises:
@@ -36,6 +37,33 @@ def discover(
     """
     if transport not in (None, "mpi", "collective"):
         raise ValueError(f'transport must be "mpi", "collective" or None, got {transport!r}.')
+    if (chosen := environ.get(TRANSPORT, "").strip()) not in ("", "mpi", "collective"):
+        raise ValueError(f"{TRANSPORT} must be mpi or collective, but is {chosen[:80]!r}.")
+    transport = transport or chosen or None
+    found = _find(cluster_resolver, transport, environ)
+    if found.transport == "either":
+        settled: Any = transport or ("collective" if _has_fixed_ports(environ) else "either")
+        token = environ.get(TOKEN, "").strip()  # One that was read from a file ends with a newline.
+        return dataclasses.replace(found, transport=settled, token=token)
+    return found
+
+
+def _has_fixed_ports(environ: Mapping[str, str]) -> bool:
+    """Whether the user has said that only the cluster's ports are safe, with the old variable."""
+    if environ.get("TFDIST_DIRECT", "").strip() in ("", "1"):
+        return False
+    _warn_of_old_variable()
+    return True
+
+
+@functools.cache
+def _warn_of_old_variable() -> None:
+    logger.warning(
+        "Data stays on the cluster's ports. Replace TFDIST_DIRECT=0 by %s=collective.", TRANSPORT
+    )
+
+
+def _find(cluster_resolver: Any, transport: str | None, environ: Mapping[str, str]) -> Membership:
     resolved = None if cluster_resolver is None else tf_config.from_resolver(cluster_resolver)
     described = resolved or tf_config.from_tf_config(environ.get("TF_CONFIG", ""))
     described = _described_rank(described, environ) or described
@@ -77,15 +105,6 @@ def _from_launcher(environ: Mapping[str, str]) -> Membership:
     )
 
 
-def require_mpi4py() -> None:
-    """Raises ImportError if mpi4py is not installed. Does not start MPI."""
-    if importlib.util.find_spec("mpi4py") is None:
-        raise ImportError(
-            f"Running over MPI needs mpi4py, which is not installed. {MPI_INSTALL_HINT}",
-            name="mpi4py",
-        )
-
-
 def from_mpiexec(environ: Mapping[str, str]) -> Membership | None:
     """Returns the membership that MPICH's or Open MPI's mpiexec gave this process, if any."""
     if "OMPI_COMM_WORLD_SIZE" in environ:
@@ -105,11 +124,8 @@ def _forced_mpi(described: Membership | None, environ: Mapping[str, str]) -> Mem
         return described
     if ranked := from_mpiexec(environ) or other_launchers.from_rank(environ):
         return ranked
-    has_other_mpi_launcher = "PMI_SIZE" in environ or "PMIX_RANK" in environ
-    if described and described.size > 1 and not has_other_mpi_launcher:
-        raise ValueError(
-            f'transport="mpi" was asked for, but mpiexec did not start this process, so each of '
-            f"the {described.size} workers in {described.source} would train alone. Start the job "
-            "with mpiexec or `tfdist run --transport mpi`, or leave the transport out."
-        )
+    if "PMI_SIZE" not in environ and "PMIX_RANK" not in environ:
+        found = described or _from_launcher(environ)
+        if found.size > 1:
+            return found  # These workers start MPICH by themselves.
     return Membership(transport="mpi", sign_of_peers=other_launchers.sign_of_peers(environ))

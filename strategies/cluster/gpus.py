@@ -1,22 +1,31 @@
-"""Asks the driver's tool which GPUs this process can reach, without starting CUDA."""
+"""Asks NVIDIA's driver which GPUs this process can reach, without starting CUDA."""
 
-import subprocess
+import contextlib
+
+import pynvml
 
 
 def uuids() -> list[str]:
-    """Returns nothing where there is no answer."""
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    """Returns each GPU's UUID, in the driver's order. Returns nothing where there is no driver."""
     try:
-        listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30)
-    except (OSError, subprocess.SubprocessError):
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
         return []
-    return [name for name in listing.stdout.split() if name.startswith("GPU-")]
+    found = []
+    try:
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            # The driver counts the GPUs that a cgroup hides, but gives no access to them.
+            with contextlib.suppress(pynvml.NVMLError):
+                found.append(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
+    finally:
+        pynvml.nvmlShutdown()
+    return found
 
 
 def identity(name: str, reachable: list[str], host: str) -> str:
-    """Returns the same for all workers on one card, given its name in CUDA_VISIBLE_DEVICES.
+    """Returns the same for all workers on one GPU, given its name in CUDA_VISIBLE_DEVICES.
 
-    Slurm and containers hide other tasks' cards, so that each task calls its own card 0.
+    Slurm and containers hide other tasks' GPUs, so that each task calls its own GPU 0.
     """
     if name.isdecimal():
         return reachable[int(name)] if int(name) < len(reachable) else f"{host}/{name}"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from strategies.cluster.addresses import check_addresses, is_loopback
+from strategies.cluster.addresses import check_addresses, check_worker_count, is_loopback
 from strategies.cluster.environment import read_count
 from strategies.cluster.membership import Membership
 
@@ -23,6 +23,7 @@ def from_trainer(environ: Mapping[str, str]) -> Membership | None:
     master, port = environ["PET_MASTER_ADDR"], read_count(environ, "PET_MASTER_PORT")
     if size < 2:
         return None
+    check_worker_count(size, "PET_NNODES")
     if index >= size:
         raise ValueError(f"PET_NODE_RANK is {index}, but must be below PET_NNODES, {size}.")
     if pod := _FIRST_POD.fullmatch(master):

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Literal
 
-TransportName = Literal["local", "collective", "mpi"]
+TransportName = Literal["local", "collective", "mpi", "either"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Membership:
     Attributes:
         index: This worker's position in the group. The chief's is 0.
         size: The number of workers in the group.
-        transport: What carries data between them.
+        transport: What carries data between them. With "either", they decide when they meet.
         addresses: Every worker's `host:port` in group order. Empty where MPI finds the peers.
         source: Where all this was learnt, worded for messages.
         jobs: The cluster as the user wrote it, including tasks outside the group.
@@ -22,6 +22,8 @@ class Membership:
         task_id: Its position in that job.
         size_is_known: False if `size` is only a lower bound until MPI has started.
         sign_of_peers: A variable, as NAME=value, to warn about if this worker ends up alone.
+        job_id: What the launcher calls this job, if another could have the same addresses.
+        token: A secret that only this job's workers know, if they were given one.
     """
 
     index: int = 0
@@ -34,9 +36,11 @@ class Membership:
     task_id: int = 0
     size_is_known: bool = True
     sign_of_peers: str = ""
+    job_id: str = ""
+    token: str = dataclasses.field(default="", repr=False)
 
     @classmethod
     def of_workers(cls, addresses: tuple[str, ...], index: int, source: str) -> "Membership":
         """Returns a place in a cluster whose only job is "worker"."""
         jobs = {"worker": addresses}
-        return cls(index, len(addresses), "collective", addresses, source, jobs, "worker", index)
+        return cls(index, len(addresses), "either", addresses, source, jobs, "worker", index)

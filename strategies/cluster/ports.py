@@ -1,29 +1,11 @@
-"""Asks whether the workers' servers are up. Run as a program, it warns of a slow start."""
+"""Finds out which of this host's ports are free."""
 
 import contextlib
 import errno
-import math
-import select
 import socket
-import subprocess
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from strategies.cluster.addresses import split_address
-from strategies.health import timeout
-from strategies.runtime import logs
-
-
-def probe(address: str) -> bool | None:
-    """True if something listens there, False if the host says that nothing does, else None."""
-    host, port = split_address(address)
-    try:
-        socket.create_connection((host.strip("[]"), port), timeout=0.5).close()
-    except ConnectionRefusedError:
-        return False
-    except OSError:
-        return None
-    return True
 
 
 def is_taken(address: str) -> bool:
@@ -37,31 +19,16 @@ def is_taken(address: str) -> bool:
     return False
 
 
-def free_ports(count: int, host: str = "") -> list[int]:
-    """Returns ports of this host that were free a moment ago."""
-    with contextlib.ExitStack() as stack:
-        trials = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for trial in trials:
-            trial.bind((host, 0))
-        return [trial.getsockname()[1] for trial in trials]
-
-
 @contextlib.contextmanager
-def warn_if_slow(addresses: Sequence[str]) -> Iterator[None]:
-    """Warns of a slow start from another process, as TensorFlow holds the GIL while it waits."""
-    command = [sys.executable, "-m", __name__, str(timeout.WARN_AFTER_SECONDS), *addresses]
-    timer = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
-    try:
-        yield
-    finally:
-        timer.kill()
-        timer.communicate()
+def reserved() -> Iterator[int]:
+    """Yields a free port, which the system gives to nobody else meanwhile."""
+    with socket.socket() as trial:
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Its taker need not wait.
+        trial.bind(("", 0))
+        yield trial.getsockname()[1]
 
 
-if __name__ == "__main__":
-    seconds = timeout.WARN_AFTER_SECONDS = float(sys.argv[1])
-    # Standard input ends when the worker does.
-    if not select.select([sys.stdin], [], [], seconds)[0]:
-        down = [index for index, address in enumerate(sys.argv[2:]) if not probe(address)]
-        absent = logs.name_all("worker", down) or "the network"
-        timeout.Deadline("start-up", math.inf, waited=seconds).check(absent)
+def free_loopback_addresses(count: int) -> list[str]:
+    """Returns addresses on this host whose ports were free a moment ago."""
+    with contextlib.ExitStack() as stack:
+        return [f"127.0.0.1:{stack.enter_context(reserved())}" for _ in range(count)]

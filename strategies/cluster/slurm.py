@@ -1,9 +1,12 @@
 """Reads a cluster from the variables that Slurm's `srun` gives each task."""
 
+import dataclasses
 import itertools
+import math
 import re
 from collections.abc import Mapping
 
+from strategies.cluster.addresses import brief, check_worker_count
 from strategies.cluster.environment import read_count
 from strategies.cluster.membership import Membership
 
@@ -22,6 +25,7 @@ def from_slurm(environ: Mapping[str, str]) -> Membership | None:
     if not in_job_step(environ):
         return None
     size = read_count(environ, "SLURM_STEP_NUM_TASKS")
+    check_worker_count(size, "SLURM_STEP_NUM_TASKS")
     nodes = expand_node_list(environ.get("SLURM_STEP_NODELIST", ""))
     counts = _expand_task_counts(environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     if len(nodes) != len(counts) or sum(counts) != size:
@@ -41,7 +45,9 @@ def from_slurm(environ: Mapping[str, str]) -> Membership | None:
         )
     first_port = _first_port(environ, max(counts))
     addresses = tuple(f"{nodes[n]}:{first_port + s}" for n, s in seats)
-    return Membership.of_workers(addresses, seats.index((node, slot)), "Slurm")
+    found = Membership.of_workers(addresses, seats.index((node, slot)), "Slurm")
+    job_id = ".".join(environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    return dataclasses.replace(found, job_id=job_id)
 
 
 def expand_node_list(text: str) -> list[str]:
@@ -49,13 +55,14 @@ def expand_node_list(text: str) -> list[str]:
     patterns = re.findall(_NODE_PATTERN, text)
     if not patterns or ",".join(patterns) != text:
         raise ValueError(
-            f"Cannot read SLURM_STEP_NODELIST={text!r}: expected names such as gpu[01-04],head. "
+            f"Cannot read SLURM_STEP_NODELIST={brief(text)}: expected a list like n[01-04],head. "
             "Describe the cluster in TF_CONFIG instead."
         )
     nodes: list[str] = []
     for pattern in patterns:
         pieces = re.split(r"\[(.*?)\]", pattern)
         choices = [_expand_ranges(piece) if i % 2 else [piece] for i, piece in enumerate(pieces)]
+        check_worker_count(len(nodes) + math.prod(map(len, choices)), "SLURM_STEP_NODELIST")
         nodes += map("".join, itertools.product(*choices))
     return nodes
 
@@ -64,20 +71,23 @@ def _expand_ranges(text: str) -> list[str]:
     numbers: list[str] = []
     for span in text.split(","):
         first, _, last = span.partition("-")
-        numbers += (str(n).zfill(len(first)) for n in range(int(first), int(last or first) + 1))
+        start, stop = int(first), int(last or first) + 1
+        check_worker_count(len(numbers) + stop - start, "SLURM_STEP_NODELIST")
+        numbers += (str(n).zfill(len(first)) for n in range(start, stop))
     return numbers
 
 
 def _expand_task_counts(text: str) -> list[int]:
     """Expands `2(x3),1` to 2, 2, 2 and 1."""
-    counts = []
+    counts: list[int] = []
     for item in text.split(","):
         match = re.fullmatch(r"(\d+)(?:\(x(\d+)\))?", item)
         if match is None:
             raise ValueError(
-                f"Cannot read SLURM_STEP_TASKS_PER_NODE={text!r}: expected counts such as "
+                f"Cannot read SLURM_STEP_TASKS_PER_NODE={brief(text)}: expected counts such as "
                 "2(x3),1. Describe the cluster in TF_CONFIG instead."
             )
+        check_worker_count(len(counts) + int(match[2] or 1), "SLURM_STEP_TASKS_PER_NODE")
         counts += [int(match[1])] * int(match[2] or 1)
     return counts
 

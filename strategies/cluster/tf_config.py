@@ -3,6 +3,7 @@
 Unknown keys are errors: were a misspelt one ignored, every worker would train alone.
 """
 
+import collections
 import contextlib
 import dataclasses
 import difflib
@@ -12,7 +13,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from strategies.cluster.addresses import check_addresses
+from strategies.cluster.addresses import MOST_TEXT_BYTES, brief, check_addresses
 from strategies.cluster.membership import Membership
 
 _EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
@@ -77,8 +78,12 @@ def _parse(text: str) -> dict[str, Any]:
     """Decodes the text and checks each part that is present."""
     if not text.strip():
         return {}
+    if len(text) > MOST_TEXT_BYTES:
+        raise ValueError(f"it is longer than {MOST_TEXT_BYTES >> 20} MiB. Follow {_EXAMPLE}")
     try:
         config = json.loads(text, object_pairs_hook=_without_repeated_keys)
+    except RecursionError:
+        raise ValueError(f"it is nested too deeply. It should look like {_EXAMPLE}") from None
     except json.JSONDecodeError as error:
         fix = f"It should look like {_EXAMPLE}"
         if "'" in text:
@@ -98,29 +103,31 @@ def _parse(text: str) -> dict[str, Any]:
     _task_index(task.get("index", 0))
     if config.get("rpc_layer") not in (None, "", "grpc"):
         raise ValueError(
-            f'"rpc_layer" is {config["rpc_layer"]!r}, but only "grpc" is supported. Remove it.'
+            f'"rpc_layer" is {brief(config["rpc_layer"])}, but only "grpc" is supported. Remove it.'
         )
     return config
 
 
 def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    for key in keys:
-        if keys.count(key) > 1:
-            raise ValueError(f'the key "{key}" is repeated. Merge the two entries.')
+    for key, count in collections.Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f'the key "{key[:80]}" is repeated. Merge the two entries.')
     return dict(pairs)
 
 
 def _check_keys(value: object, known: Sequence[str], where: str) -> None:
     if not isinstance(value, dict):
-        raise ValueError(f"{where} must be a JSON object, got {value!r}. Follow {_EXAMPLE}")
+        raise ValueError(f"{where} must be a JSON object, got {brief(value)}. Follow {_EXAMPLE}")
     for key in value:
         if key not in known:
-            raise ValueError(f'{where} has the unknown key "{key}". {_suggest(key, known)}')
+            raise ValueError(
+                f'{where} has the unknown key "{str(key)[:80]}". {_suggest(key, known)}'
+            )
 
 
 def _suggest(word: object, known: Sequence[str]) -> str:
-    close = difflib.get_close_matches(str(word).lower(), known, n=1)
+    text = word[:80].lower() if isinstance(word, str) else ""
+    close = difflib.get_close_matches(text, known, n=1)
     return f'Did you mean "{close[0]}"?' if close else f"Use one of: {', '.join(known)}."
 
 
@@ -131,7 +138,7 @@ def _check_cluster(cluster: Any) -> None:
         if not isinstance(addresses, list) and addresses != {}:
             raise ValueError(
                 f'the job "{job}" must be a list of all its addresses, as in '
-                f'["a:2222", "b:2222"], got {addresses!r}.'
+                f'["a:2222", "b:2222"], got {brief(addresses)}.'
             )
     if cluster.get("ps"):
         raise ValueError(
@@ -151,7 +158,7 @@ def _task_index(value: object) -> int:
     if isinstance(value, numbers.Integral | str) and not isinstance(value, bool):
         with contextlib.suppress(ValueError):
             return int(value)
-    raise ValueError(f"the task index must be a whole number such as 0, got {value!r}.")
+    raise ValueError(f"the task index must be a whole number such as 0, got {brief(value)}.")
 
 
 def _membership(
@@ -160,7 +167,9 @@ def _membership(
     jobs = {job: tuple(addresses) for job, addresses in cluster.items() if addresses}
     task_id = _task_index(index)
     if task_type not in _JOBS:
-        raise ValueError(f"the task type {task_type!r} is unknown. {_suggest(task_type, _JOBS)}")
+        raise ValueError(
+            f"the task type {brief(task_type)} is unknown. {_suggest(task_type, _JOBS)}"
+        )
     alone = Membership(source=source, jobs=jobs, task_type=task_type, task_id=task_id)
     if task_type not in jobs:
         # Some Kubeflow releases leave the evaluator out of "cluster".
@@ -181,5 +190,5 @@ def _membership(
     addresses = tuple(address for job in _GROUP_JOBS for address in jobs.get(job, ()))
     position = addresses.index(jobs[task_type][task_id])
     return dataclasses.replace(
-        alone, index=position, size=len(addresses), transport="collective", addresses=addresses
+        alone, index=position, size=len(addresses), transport="either", addresses=addresses
     )

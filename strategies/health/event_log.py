@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 
 class Peers(Protocol):
-    """The part of a transport that the health checks use."""
+    """Carries events between the workers, apart from their data."""
 
     index: int
     size: int
@@ -23,6 +23,9 @@ class Peers(Protocol):
 
     def is_gone(self, worker: int) -> bool:
         """Whether the worker's process is known to have died."""
+
+    def close(self) -> None:
+        """Sends what is left, and makes `receive` raise EOFError."""
 
 
 @dataclasses.dataclass
@@ -70,6 +73,7 @@ class EventLog:
         """Stops both threads, each after the event that it is handling."""
         self.is_open = False
         self._outbox.put(None)
+        self._peers.close()
 
     def _send_all(self) -> None:
         with contextlib.suppress(EOFError):

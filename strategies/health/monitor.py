@@ -21,6 +21,7 @@ from strategies.health.timeout import Deadline
 from strategies.runtime import logs
 
 _SUSPICIOUS_SECONDS = 1.0
+_PROBE_SECONDS = 0.3
 _ANSWER_SECONDS = 1.0
 _LONG_SAVE_SECONDS = 600.0
 _SILENT = "no answer: frozen or cut off"
@@ -40,7 +41,7 @@ class Wait(Deadline):
     signature: str
     announced: bool = False
     forgiven: float = 0.0
-    next_probe: float = _SUSPICIOUS_SECONDS
+    next_probe: float = _PROBE_SECONDS
     answers: dict[int, Status] | None = None  # Collected from a status request on.
 
 
@@ -100,7 +101,7 @@ class Monitor:
 
     def explain(self, wait: Wait, error: BaseException) -> tf.errors.OpError:
         """Returns the cause of a transport's own error, which rarely names it."""
-        wait.waited = max(wait.waited, wait.next_probe)
+        wait.waited = max(wait.waited, wait.next_probe, _SUSPICIOUS_SECONDS)
         deadline = time.monotonic() + 4
         while self.failure is None and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -181,7 +182,7 @@ class Monitor:
         for check in (self._check_step_errors, self._check_departures, self._check_signatures):
             check(wait)
         if wait.waited >= wait.next_probe:
-            wait.next_probe = wait.waited + 2
+            wait.next_probe = wait.waited + _PROBE_SECONDS
             self._check_deaths(wait)
         self._check_clock(wait)
 

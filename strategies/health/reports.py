@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,15 +11,6 @@ from pathlib import Path
 def launcher_folder() -> Path | None:
     folder = os.environ.get("TFDIST_REPORT_DIR")
     return Path(folder) if folder else None
-
-
-def note_mpi_files() -> None:
-    """Names MPICH's shared memory, which MPICH itself removes only as it finalizes."""
-    if folder := launcher_folder():
-        with contextlib.suppress(OSError):
-            maps = Path("/proc/self/maps").read_text(errors="replace")
-            for name in re.findall(r"/dev/shm/(mpich_\w+)", maps):
-                (folder / f"shm-{name}").touch()
 
 
 def note_failure(index: int, culprit: int | None, cause: str) -> None:

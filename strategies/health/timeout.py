@@ -70,7 +70,7 @@ class Deadline:
         self, is_done: Callable[[], object], absent: Callable[[], str], interval: float = 0.05
     ) -> str | None:
         """Waits until `is_done()`. Returns the error's message if the wait expires first."""
-        start = time.monotonic()
+        start = time.monotonic() - self.waited
         while not is_done():
             self.waited = time.monotonic() - start
             if self.waited >= self.due and (message := self.check(absent())):

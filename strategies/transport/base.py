@@ -5,25 +5,25 @@ from typing import Protocol
 
 import numpy as np
 
-from strategies.health.event_log import Peers
-
 Gather = Callable[[np.ndarray], np.ndarray]
 
 
-class Transport(Peers, Protocol):
-    """Moves flat arrays and short events between the workers.
+class Transport(Protocol):
+    """Moves flat arrays between the workers.
 
     All workers make the same calls in the same order, one at a time.
     """
 
     name: str
+    index: int
+    size: int
     call_cost: int  # The bytes that can be copied in the time that a call takes.
 
     def route(self) -> str:
         """Says in plain words what carries the data."""
 
     def begin(self, tag: int, on_mismatch: Callable[[], None]) -> None:
-        """Starts an exchange. No data may pass between workers that gave unlike tags.
+        """Starts an exchange. No data may pass between workers that gave different tags.
 
         They block instead, until `interrupt`. A transport that can tell calls `on_mismatch` first.
         """
@@ -53,8 +53,3 @@ class Transport(Peers, Protocol):
 def gather_numbers(gather: Gather, *numbers: int) -> list[list[int]]:
     """Returns each worker's numbers."""
     return gather(np.array(numbers, np.int64).view(np.uint8)).view(np.int64).tolist()
-
-
-def who_failed(gather: Gather, succeeded: bool) -> list[int]:
-    """Returns the workers that did not succeed, so that all take the same way."""
-    return np.flatnonzero(gather(np.array([succeeded], np.uint8)) == 0).tolist()

@@ -1,22 +1,30 @@
-"""Connects this process to its cluster, once."""
+"""Connects this process to its cluster, once, and chooses what carries the data."""
 
+import dataclasses
 import functools
+import json
+import secrets
 import socket
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from strategies.cluster import ports
-from strategies.cluster.environment import is_on
+from strategies.cluster import network, ports
 from strategies.cluster.membership import Membership
 from strategies.health import startup
 from strategies.runtime import logs
-from strategies.transport import grpc_start, mpi_start
+from strategies.transport import grpc_start, mpi_start, mpich
+from strategies.transport.base import gather_numbers
 from strategies.transport.grpc import GrpcTransport
+from strategies.transport.meeting import Meeting
 from strategies.transport.process_group import ProcessGroup
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm
+
+_meeting: Meeting | None = None
+# The workers' agreement to start MPICH, or why there is none. None until they have discussed it.
+_world: mpich.World | str | None = None
 
 
 def join(membership: Membership, seconds: float) -> ProcessGroup | None:
@@ -38,16 +46,44 @@ def _warn_alone(variable: str) -> None:
 
 
 def _join(membership: Membership, seconds: float) -> ProcessGroup | None:
-    if membership.transport == "mpi":
-        return mpi_group(membership, seconds)
-    alone = membership.size == 1 if membership.size_is_known else not mpi_group(membership, seconds)
-    if alone:
+    if _uses_mpi(membership, seconds):
+        return _mpi_group(membership, seconds)
+    if _is_alone(membership, seconds):
         return None
-    direct = is_on("TFDIST_DIRECT", "keep to gRPC")
-    addresses = start_server(membership, seconds)
-    return ProcessGroup.of_job("collective") or ProcessGroup(
-        GrpcTransport(addresses, membership.index, direct), seconds
-    )
+    if not (group := ProcessGroup.of_job("collective")):
+        meeting = start_server(membership, seconds)
+        transport = GrpcTransport(meeting.index, meeting.size)
+        group = ProcessGroup(transport, meeting.open_channel(), seconds)
+    return group
+
+
+def _is_alone(membership: Membership, seconds: float) -> bool:
+    return membership.size == 1 if membership.size_is_known else not _mpi_group(membership, seconds)
+
+
+def _uses_mpi(membership: Membership, seconds: float) -> bool:
+    """Whether MPI carries the data. Workers that have addresses meet first, to agree on that."""
+    global _world
+    if not membership.addresses or membership.size == 1:
+        return membership.transport == "mpi"
+    if membership.transport == "collective":
+        grpc_start.check_not_too_late()  # Before a wait for the others, which could be long.
+    meeting = _meet(membership, seconds)
+    if _world is None:
+        _world = mpich.negotiate(meeting, membership.transport != "collective", seconds)
+        if (
+            _world
+            and isinstance(_world, str)
+            and (meeting.index, membership.transport) == (0, "either")
+        ):
+            logs.logger.warning(
+                "This job uses TensorFlow's collectives, which are slower than MPI, because %s",
+                _world,
+            )
+    if isinstance(_world, str) and membership.transport == "mpi":
+        reason = _world or "a worker has asked for the collective transport."
+        raise RuntimeError(f"MPI was asked for, but the workers cannot use it, because {reason}")
+    return isinstance(_world, mpich.World) and membership.transport != "collective"
 
 
 def has_peers() -> bool:
@@ -55,45 +91,75 @@ def has_peers() -> bool:
     return bool(ProcessGroup.of_job("mpi") or ProcessGroup.of_job("collective"))
 
 
+def gather_at_start(membership: Membership, seconds: float, value: Any) -> list[Any]:
+    """Returns every worker's value, which must fit in JSON, without starting TensorFlow."""
+    if _uses_mpi(membership, seconds) or not membership.addresses:
+        group = _mpi_group(membership, seconds)
+    elif membership.size > 1 and not has_peers():
+        return _meet(membership, seconds).gather("value", value, seconds)
+    else:
+        group = ProcessGroup.of_job("collective")
+    return _gather(group, seconds, value) if group else [value]
+
+
+def _gather(group: ProcessGroup, seconds: float, value: Any) -> list[Any]:
+    data = json.dumps(value).encode()
+    with group.exchange("start-up", seconds) as transport:
+        (longest,) = max(gather_numbers(transport.gather, len(data)))
+        rows = transport.gather(np.frombuffer(data.ljust(longest), np.uint8))
+    return [json.loads(row.tobytes()) for row in rows]
+
+
 def join_communicator(
     membership: Membership, seconds: float, comm: "Comm | None"
 ) -> ProcessGroup | None:
     """Returns a new group of the ranks of `comm`, or of the whole job if that is None."""
     startup.note_joining(membership.index)
-    transport = mpi_start.connect(membership, seconds, comm)
-    return ProcessGroup(transport, seconds, is_whole_job=comm is None) if transport else None
+    world = _world if isinstance(_world, mpich.World) else None
+    connection = mpi_start.connect(membership, seconds, comm, world)
+    return ProcessGroup(*connection, seconds, is_whole_job=comm is None) if connection else None
 
 
-def start_server(membership: Membership, seconds: float) -> tuple[str, ...]:
-    """Starts TensorFlow's collective server, which NCCL needs too. Returns all addresses."""
-    addresses, index = membership.addresses, membership.index
-    if not grpc_start.cluster:
-        startup.note_joining(index)
-        if not addresses:
-            addresses, index = _addresses_over_mpi(membership, seconds)
-        grpc_start.start_server(addresses, index, membership.source, seconds)
-    elif addresses and addresses != grpc_start.cluster:
-        raise ValueError(
-            f"This process has joined the cluster {list(grpc_start.cluster)} and cannot join "
-            f"another, but {membership.source} names {list(addresses)}."
-        )
-    return grpc_start.cluster
-
-
-def mpi_group(membership: Membership, seconds: float) -> ProcessGroup | None:
+def _mpi_group(membership: Membership, seconds: float) -> ProcessGroup | None:
     """Returns the group of all of MPI's ranks, or None if there is only one or no MPI."""
+    if membership.transport == "local" or (membership.addresses and membership.size == 1):
+        return None
     if not membership.size_is_known and not mpi_start.can_reach_launcher():
         return None
     return ProcessGroup.of_job("mpi") or join_communicator(membership, seconds, None)
 
 
-def _addresses_over_mpi(membership: Membership, seconds: float) -> tuple[tuple[str, ...], int]:
-    process_group = mpi_group(membership, seconds)
-    assert process_group is not None
-    mine = f"{socket.gethostname()}:{ports.free_ports(1)[0]}".encode().ljust(320)
-    with process_group.exchange("start-up", seconds) as transport:
-        rows = transport.gather(np.frombuffer(mine, np.uint8))
-    pairs = [row.tobytes().decode().strip().rsplit(":", 1) for row in rows]
-    one_host = len({host for host, _ in pairs}) == 1
-    addresses = tuple(f"{'127.0.0.1' if one_host else host}:{port}" for host, port in pairs)
-    return addresses, process_group.transport.index
+def start_server(membership: Membership, seconds: float) -> Meeting:
+    """Starts TensorFlow's collective server, which NCCL needs too."""
+    meeting = _meet(membership, seconds)
+    grpc_start.start_server(meeting, seconds)
+    return meeting
+
+
+def _meet(membership: Membership, seconds: float) -> Meeting:
+    global _meeting
+    if _meeting is None:
+        startup.note_joining(membership.index)
+        described = membership if membership.addresses else _describe_over_mpi(membership, seconds)
+        _meeting = Meeting(described, seconds)
+        if _meeting.listener and not membership.addresses:
+            _meeting.listener.close_port()  # No other job knows of this port.
+    elif membership.addresses and membership.addresses != _meeting.addresses:
+        raise ValueError(
+            f"This process has joined the cluster {list(_meeting.addresses)} and cannot join "
+            f"another, but {membership.source} names {list(membership.addresses)}."
+        )
+    return _meeting
+
+
+def _describe_over_mpi(membership: Membership, seconds: float) -> Membership:
+    """Gives the ranks of an MPI launcher addresses to meet on, and a token."""
+    group = _mpi_group(membership, seconds)
+    assert group is not None
+    with ports.reserved() as port:  # Until all have one, so that no two ranks get the same.
+        own = [network.network_id(), socket.gethostname(), port, secrets.token_hex()]
+        rows = _gather(group, seconds, own)
+    one_host = len({row[0] for row in rows}) == 1
+    addresses = tuple(f"{'127.0.0.1' if one_host else host}:{port}" for _, host, port, _ in rows)
+    described = Membership.of_workers(addresses, group.transport.index, membership.source)
+    return dataclasses.replace(described, token=rows[0][3])

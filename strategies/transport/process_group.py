@@ -7,14 +7,13 @@ import hashlib
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import tensorflow as tf
 
 from strategies.health import reports, watchdog
-from strategies.health.event_log import Event, EventLog
+from strategies.health.event_log import EventLog, Peers
 from strategies.health.events import Departure
 from strategies.health.messages import VARIABLE_CREATION, describe, excerpt
 from strategies.health.monitor import Monitor, Wait
@@ -36,10 +35,6 @@ class DeferredExchanges(Protocol):
         """Makes them now."""
 
 
-class _LastEvent(Event):
-    """Ends its sender's event log. A thread still blocked in TensorFlow can crash the exit."""
-
-
 class ProcessGroup:
     """Owns the transport, its health checks, and all that the layers above keep about the job.
 
@@ -53,18 +48,19 @@ class ProcessGroup:
 
     _open: ClassVar[list["ProcessGroup"]] = []
 
-    def __init__(self, transport: Transport, seconds: float, is_whole_job: bool = True) -> None:
+    def __init__(
+        self, transport: Transport, peers: Peers, seconds: float, is_whole_job: bool = True
+    ) -> None:
         self.transport, self._seconds, self._is_whole_job = transport, seconds, is_whole_job
-        self._events = EventLog(transport)
-        self.monitor = Monitor(transport, self._events, self._interrupt)
-        self.election = Election(transport, self._events, self.monitor)
+        self._peers, self._events = peers, EventLog(peers)
+        self.monitor = Monitor(peers, self._events, self._interrupt)
+        self.election = Election(peers, self._events, self.monitor)
         self.callers = Callers()
         self.deferred: DeferredExchanges | None = None
         self.uses_device_collectives = self.is_closed = False
         self._attachments: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
         self._pid = os.getpid()
-        self._events.subscribe(_LastEvent, self._note_last_event)
         self._events.start()
         watchdog.watch(self.monitor)
         if not self._open:
@@ -142,10 +138,6 @@ class ProcessGroup:
         if self.uses_device_collectives:
             grpc_start.abort(failure)
 
-    def _note_last_event(self, event: _LastEvent) -> None:
-        if event.worker == self.transport.index:
-            self._events.close()
-
     def _announce_departure(self, cause: str | None) -> None:
         self.is_closed = True
         if cause is not None:
@@ -171,14 +163,11 @@ class ProcessGroup:
         if troubled:
             events.wait_until(self._survivors_have_left, _GRACE_SECONDS)
         if troubled or transport.index == 0:
-            events.wait_until(lambda: not self._remaining(), 1.0)
-        if not transport.must_outlast_peers():
-            events.post(_LastEvent())
-            events.wait_until(lambda: not events.is_open, 1.0)
-        elif transport.index == 0:
-            time.sleep(0.02)  # The last events are still being passed on.
-        transport.close(orderly=not self._remaining() and monitor.failure is None)
+            events.wait_until(lambda: all(map(self._peers.is_gone, self._remaining())), 1.0)
+        else:  # Once this worker's own departure has come back, it has been sent.
+            events.wait_until(lambda: transport.index in monitor.departures, 1.0)
         events.close()
+        transport.close(orderly=not self._remaining() and monitor.failure is None)
         watchdog.unwatch(monitor)
         self._open.remove(self)
         self._attachments.clear()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from absl.testing import parameterized
 
-from strategies.cli.run.mpiexec import find_mpiexec
+import jobs
 from strategies.cluster import slurm
 from strategies.cluster.discovery import discover
 from strategies.cluster.membership import Membership
@@ -44,10 +44,15 @@ def run(command):
 
 class DiscoveryTest(parameterized.TestCase):
     @parameterized.parameters(
-        ({**TF_CONFIG, **HYDRA, **SRUN}, None, "TF_CONFIG", "collective"),
+        ({**TF_CONFIG, **HYDRA, **SRUN}, None, "TF_CONFIG", "either"),
+        (TF_CONFIG, "mpi", "TF_CONFIG", "mpi"),
+        (SRUN, "mpi", "Slurm", "mpi"),
+        ({**PMI, **SRUN}, "mpi", "no cluster", "mpi"),
+        ({**TF_CONFIG, "TFDIST_TRANSPORT": "collective"}, None, "TF_CONFIG", "collective"),
+        ({**TF_CONFIG, "TFDIST_TRANSPORT": "collective"}, "mpi", "TF_CONFIG", "mpi"),
         ({**TF_CONFIG, **HYDRA}, "mpi", "mpiexec", "mpi"),
         ({**HYDRA, **SRUN}, None, "mpiexec", "mpi"),
-        ({**PMI, **SRUN}, None, "Slurm", "collective"),
+        ({**PMI, **SRUN}, None, "Slurm", "either"),
         ({**HYDRA, "TF_CONFIG": ""}, "collective", "mpiexec", "collective"),
         ({"PMI_RANK": "0", "PMI_SIZE": "1"}, None, "mpiexec", "local"),
         ({}, "mpi", "no cluster", "mpi"),
@@ -67,9 +72,15 @@ class DiscoveryTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "transport must be .* got 'nccl'"):
             discover(transport="nccl", environ={})
 
-    def test_forcing_mpi_does_not_split_a_described_cluster(self):
-        with self.assertRaisesRegex(ValueError, "would train alone"):
-            discover(transport="mpi", environ=TF_CONFIG)
+    def test_unknown_transport_in_the_environment(self):
+        with self.assertRaisesRegex(ValueError, "TFDIST_TRANSPORT must be .* is 'grpc'"):
+            discover(environ={"TFDIST_TRANSPORT": "grpc"})
+
+    def test_data_that_was_kept_to_the_fixed_ports_stays_there(self):
+        with self.assertLogs("tfdist") as logs:
+            found = discover(environ={**TF_CONFIG, "TFDIST_DIRECT": "0"})
+        self.assertEqual(found.transport, "collective")
+        self.assertIn("TFDIST_TRANSPORT=collective", logs.output[0])
 
     def test_under_real_mpiexec_without_loading_tensorflow_or_mpi(self):
         script = (
@@ -77,7 +88,7 @@ class DiscoveryTest(parameterized.TestCase):
             "assert not {'tensorflow', 'mpi4py.MPI'} & set(sys.modules); "
             "sys.stdout.write(f'{m.index}/{m.size}/{m.transport} ')"
         )
-        result = run(find_mpiexec().command(2, [sys.executable, "-c", script]))
+        result = run(jobs.mpiexec(2, sys.executable, "-c", script))
         self.assertCountEqual(result.stdout.split(), ["0/2/mpi", "1/2/mpi"], result.stderr)
 
     def test_without_mpi4py_says_what_to_install(self):
@@ -133,6 +144,10 @@ class SlurmTest(parameterized.TestCase):
         ("SLURM_STEP_NODELIST", "gpu[09-"),
         ("SLURM_STEP_NODELIST", "gpu09"),
         ("SLURM_STEP_TASKS_PER_NODE", "2x3"),
+        ("SLURM_STEP_NODELIST", "gpu[1-99999999999]"),
+        ("SLURM_STEP_NODELIST", "r[1-9999]s[1-9999]n[1-9999]"),
+        ("SLURM_STEP_TASKS_PER_NODE", "2(x99999999999)"),
+        ("SLURM_STEP_NUM_TASKS", "99999999999"),
         ("SLURM_LOCALID", "2"),
         ("SLURM_NODEID", ""),
         ("TFDIST_BASE_PORT", "65535"),

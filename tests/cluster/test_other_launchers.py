@@ -7,7 +7,7 @@ import sys
 
 from absl.testing import parameterized
 
-from strategies.cli.run.mpiexec import find_mpiexec
+import jobs
 from strategies.cluster.discovery import discover
 
 ONE_TASK = json.dumps(
@@ -44,7 +44,7 @@ class VariablesTest(parameterized.TestCase):
 
     def test_trainer_pods_are_named_after_the_master(self):
         found = discover(environ=TRAINER)
-        self.assertEqual((found.index, found.size, found.transport), (1, 3, "collective"))
+        self.assertEqual((found.index, found.size, found.transport), (1, 3, "either"))
         self.assertEqual(found.addresses, tuple(f"a-0-b-node-0-{i}.a-0-b:29500" for i in range(3)))
 
     def test_trainer_on_loopback(self):
@@ -71,7 +71,7 @@ class VariablesTest(parameterized.TestCase):
 
 class ProcessesTest(parameterized.TestCase):
     def test_pmi_port_under_a_tf_config_of_one_task(self):
-        mpiexec, *rest = find_mpiexec().command(2, [sys.executable, "-c", PROGRAM])
+        mpiexec, *rest = jobs.mpiexec(2, sys.executable, "-c", PROGRAM)
         if "HYDRA" not in run([mpiexec, "--version"]).stdout:
             self.skipTest("Only MPICH's mpiexec has -pmi-port")
         done = run([mpiexec, "-pmi-port", *rest], TF_CONFIG=ONE_TASK)

@@ -2,13 +2,13 @@
 
 import json
 import os
+import time
 from pathlib import Path
 
 import tensorflow as tf
 import yaml
 from absl.testing import parameterized
 
-from strategies.cluster.addresses import on_one_host
 from strategies.cluster.discovery import discover
 from strategies.cluster.membership import Membership
 
@@ -58,6 +58,22 @@ FAULTS = (
 
 
 class TfConfigTest(parameterized.TestCase):
+    @parameterized.named_parameters(
+        ("deep", lambda: "[" * 100_000, "nested too deeply"),
+        ("deep_task", lambda: config(kind=0).replace("0", "[" * 400 + "]" * 400, 1), "is unknown"),
+        ("long", lambda: config(job="a" * 2**20), "longer than 1 MiB"),
+        ("long_key", lambda: config(**{"a" * 500_000: 1}), "unknown key"),
+        ("many_keys", lambda: config(**{str(n): 1 for n in range(50_000)}), "unknown key"),
+        ("long_name", lambda: config({"worker": ["a" * 50_000 + ":1"]}), "longer than 253"),
+        ("many_workers", lambda: config({"worker": ["a:1"] * 20_000}), "more than 16384 workers"),
+    )
+    def test_an_oversized_one_is_refused_at_once(self, make, message):
+        text, start = make(), time.process_time()
+        with self.assertRaisesRegex(ValueError, f"^Cannot use TF_CONFIG: .*{message}") as caught:
+            read(text)
+        self.assertLess(time.process_time() - start, 1)
+        self.assertLess(len(str(caught.exception)), 600)
+
     @parameterized.parameters("", " \n", "{}", '{"environment": "cloud"}')
     def test_no_cluster(self, text):
         self.assertEqual(read(text), Membership())
@@ -65,8 +81,7 @@ class TfConfigTest(parameterized.TestCase):
     @parameterized.parameters(1, "1", " 1")
     def test_workers_only_as_ray_writes_it(self, index):
         found = read(config({"worker": ["[::1]:1", "127.0.0.1:2"]}, index=index))
-        self.assertEqual((found.index, found.size, found.transport), (1, 2, "collective"))
-        self.assertTrue(on_one_host(found.addresses))
+        self.assertEqual((found.index, found.size, found.transport), (1, 2, "either"))
 
     @parameterized.parameters("chief", "master")
     def test_kubeflow_job(self, leader):
@@ -75,7 +90,7 @@ class TfConfigTest(parameterized.TestCase):
         expected = Membership(
             index=2,
             size=3,
-            transport="collective",
+            transport="either",
             addresses=("b:2", "a:1", "b:1"),
             source="TF_CONFIG",
             jobs={"evaluator": ("e:1",), "worker": ("a:1", "b:1"), leader: ("b:2",)},

@@ -39,7 +39,7 @@ def lost_in_a_device_collective(fault, seconds=None):
         if is_time and ME == 1:
             time.sleep(1)
             mark_fault()
-            os.kill(os.getpid(), getattr(signal, fault))
+            signal.raise_signal(getattr(signal, fault))  # It stops this thread before any other.
         return np.ones(3, "float32")
 
     def on_replica(is_time):

@@ -1,7 +1,6 @@
 """Runs the scenarios of fault_scenarios.py on real workers, with a deadline and clean-up."""
 
 import contextlib
-import functools
 import json
 import os
 import re
@@ -14,12 +13,12 @@ from pathlib import Path
 from absl.testing import parameterized
 
 from forkserver import forked
-from strategies.cli.run.hosts import free_loopback_addresses
-from strategies.cli.run.mpiexec import find_mpiexec
+from jobs import mpiexec
+from strategies.cluster.ports import free_loopback_addresses
 
 DEADLINE = 90
-# "grpc" is the collective transport as it runs behind a firewall.
-TRANSPORTS = ("collective", "grpc", "mpi")
+# The first two are workers with a TF_CONFIG. The third has MPI too, but from its own launcher.
+TRANSPORTS = ("mpi", "collective", "mpiexec")
 _HERE = Path(__file__).resolve().parent
 _ENVIRONMENT = {
     **{k: v for k, v in os.environ.items() if not k.startswith(("TFDIST_", "TF_CONFIG"))},
@@ -28,32 +27,46 @@ _ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "1",  # TensorFlow's warnings and errors count as unclean output.
 }
 # What TensorFlow says in any program on a machine without a GPU, and 2.20 as its server starts.
-_ROUTINE = re.compile(r".*(InitializeLog|cuInit|Location Trace|cuda_status\.cc|Started server).*")
-_mpiexec = functools.cache(find_mpiexec)
+_ROUTINE = re.compile(
+    r".*(InitializeLog|cuInit|Location Trace|cuda_status\.cc|oneDNN supports|Started server).*"
+)
 
 
 class Job:
-    """Workers started by mpiexec, by `tfdist run` if it has options, or else with a TF_CONFIG."""
+    """Workers started by mpiexec, by `tfdist run` if it has options, or else one by one.
 
-    def __init__(self, folder, transport, scenario, workers=2, tfdist=None, env=(), **arguments):
-        if transport == "grpc":
-            transport, env = "collective", {**dict(env), "TFDIST_DIRECT": "0"}
+    Those get the variables in `each`, or else a TF_CONFIG. An empty `transport` leaves them the
+    choice. They are divided among `hosts`, from `hosts.py`, if there are any.
+    """
+
+    def __init__(
+        self, folder, transport, scenario, workers=2, tfdist=None, env=(), hosts=(), each=(), **rest
+    ):
         self.folder, self.transport, self.workers = Path(folder), transport, workers
-        self._processes = []
+        self._processes, self._variables = [], dict(env)
         module, _, scenario = scenario.rpartition(".")
         script = str(_HERE / f"{module or 'fault'}_scenarios.py")
-        command = forked(script, scenario, json.dumps(arguments), record=True)
+        self._command = forked(script, scenario, json.dumps(rest), record=True)
+        places = [hosts[index * len(hosts) // workers] for index in range(workers) if hosts]
         if tfdist is not None:
-            options = ["-n", str(workers), "--transport", transport, *tfdist]
-            self._start([sys.executable, "-m", "strategies.cli", "run", *options, *command], env)
-        elif transport == "mpi":
-            self._start(_mpiexec().command(workers, [sys.executable, "-S", *command]), env)
+            run = ["-m", "strategies.cli", "run", "-n", str(workers), "--transport", transport]
+            prefix = hosts[0].prefix if hosts else []
+            self._start([*prefix, sys.executable, *run, *tfdist, *self._command], env)
+        elif transport == "mpiexec":
+            self._start(mpiexec(workers, sys.executable, "-S", *self._command), env)
         else:
-            cluster = {"worker": free_loopback_addresses(workers)}
-            for index in range(workers):
-                config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
-                variables = {**dict(env), "TF_CONFIG": json.dumps(config)}
-                self._start([sys.executable, "-S", *command], variables)
+            addresses = [f"{host.ip}:{2222 + index}" for index, host in enumerate(places)]
+            cluster = {"worker": addresses or free_loopback_addresses(workers)}
+            tasks = [{"type": "worker", "index": index} for index in range(workers)]
+            each = each or [
+                {"TF_CONFIG": json.dumps({"cluster": cluster, "task": t})} for t in tasks
+            ]
+            for index, variables in enumerate(each):
+                self.add_worker(variables, places[index].prefix if hosts else [])
+
+    def add_worker(self, variables, prefix=()):
+        variables = {"TFDIST_TRANSPORT": self.transport, **variables, **self._variables}
+        self._start([*prefix, sys.executable, "-S", *self._command], variables)
 
     def _start(self, command, variables):
         with open(self.folder / "log-launcher", "ab") as log:
@@ -78,6 +91,8 @@ class Job:
     def wait_until(self, condition):
         deadline = time.monotonic() + DEADLINE
         while not condition():
+            if all(process.poll() is not None for process in self._processes):
+                deadline = min(deadline, time.monotonic() + 5)  # A fork may outlive its launcher.
             assert time.monotonic() < deadline, f"The job hangs.{self.logs()}"
             time.sleep(0.02)
 
@@ -106,9 +121,6 @@ class Job:
                 process.wait(5)
             process.kill()
             process.wait()
-        for listing in self.folder.glob("shared-memory-*"):
-            for path in listing.read_text().split():
-                Path(path).unlink(missing_ok=True)
 
 
 class FaultTestCase(parameterized.TestCase):
@@ -122,12 +134,12 @@ class FaultTestCase(parameterized.TestCase):
         """Each of `survivors` says all `patterns` and exits, soon after the fault."""
         for index in survivors:
             # mpiexec kills the other ranks as soon as one has exited.
-            allowed = (1, -signal.SIGKILL) if job.transport == "mpi" else (1,)
+            allowed = (1, -signal.SIGKILL) if job.transport == "mpiexec" else (1,)
             self.assertIn(job.exit_code(index), allowed, job.logs())
             for pattern in patterns:
                 self.assertRegex(job.log(index), pattern, job.logs())
             self.assertLess(job.seconds_from_fault_to_exit(index), within, job.logs())
-        if job.transport == "mpi":
+        if job.transport == "mpiexec":
             self.assertNotEqual(job.launcher_code(), 0)
         self.assertNotIn("UNREACHABLE", job.logs())
 

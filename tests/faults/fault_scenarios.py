@@ -24,7 +24,7 @@ import tensorflow as tf
 import strategies
 from strategies.cluster.discovery import discover
 from strategies.health import timeout
-from strategies.transport import mpi_start
+from strategies.transport import mpi_start, sockets
 
 ME = discover().index
 
@@ -55,8 +55,7 @@ def join(seconds=None, cpus=1):
     """A second strategy has the short timeout, which start-up on a busy machine could miss."""
     devices = use_cpus(cpus)
     strategy = strategies.MultiWorkerMirroredStrategy(devices=devices)
-    mapped = re.findall(r"/dev/shm/mpich_shm_\w+", Path("/proc/self/maps").read_text())
-    Path(f"shared-memory-{os.getpid()}").write_text("\n".join(mapped))
+    assert not re.search(r"/dev/shm/mpich\w+$", Path("/proc/self/maps").read_text(), re.MULTILINE)
     if seconds is None:
         return strategy
     strategy.barrier()
@@ -134,7 +133,10 @@ def one_fails(fault, culprit, traced=True, seconds=None, cpus=1, warn_after=60, 
             with must_raise():
                 step()
     elif fault == "hangs up":
-        strategy._workers.process_group.transport._direct._outgoing[1].shutdown(socket.SHUT_RDWR)
+        for held in sockets.all_open():
+            with contextlib.suppress(OSError):
+                if sockets.local_port(held):
+                    held.shutdown(socket.SHUT_RDWR)
     elif fault == "leaves":
         return
     time.sleep(600)
@@ -412,7 +414,7 @@ def closes_and_joins_again():
         group.close()
         with np.testing.assert_raises_regex(RuntimeError, "has left the job"):
             strategy.barrier()
-        while own_threads() != ["tfdist-watchdog"]:
+        while set(own_threads()) - {"tfdist-start-up"} != {"tfdist-watchdog"}:
             time.sleep(0.02)
 
 
@@ -467,7 +469,7 @@ def freezes_at_the_end(culprit, has_left):
     if has_left:
         mpi_start._session._shutdown.seconds = 2
         strategy._workers.process_group.close()
-    if culprit != ME and has_left:
+    if culprit != ME and has_left and "PMI_FD" in os.environ:
         # On a busy machine mpiexec may miss the end of this rank's socket. Here it always does:
         # a child holds it open, until mpiexec closes the other end.
         held = int(os.environ["PMI_FD"])

@@ -18,7 +18,7 @@ class StartTest(FaultTestCase):
         job = self.start("collective", "starts_late", after="op")
         self.assert_fails(job, [0, 1], "RuntimeError: TensorFlow has already started.* Move `")
 
-    @parameterized.parameters(("mpi", "op"), ("collective", "seed"))
+    @parameterized.parameters(("mpi", "op"), ("mpiexec", "op"), ("collective", "seed"))
     def test_late_strategy_works(self, transport, after):
         self.assert_succeeds(self.start(transport, "starts_late", after=after))
 

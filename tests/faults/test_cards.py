@@ -17,11 +17,12 @@ class CardsTest(FaultTestCase):
         self.assert_succeeds(job)
         self.assertEqual([job.read(f"cards-{index}") for index in range(2)], expected)
 
-    def test_a_peer_that_dies_in_a_device_collective_is_named(self):
-        job = self.start("collective", "card.lost_in_a_device_collective", fault="SIGKILL")
+    @parameterized.parameters("collective", "mpi")
+    def test_a_peer_that_dies_in_a_device_collective_is_named(self, transport):
+        job = self.start(transport, "card.lost_in_a_device_collective", fault="SIGKILL")
         self.assert_fails(job, [0], "worker 1 died .*a collective between the devices")
 
-    @parameterized.parameters("collective", "mpi")
+    @parameterized.parameters("collective", "mpiexec")
     def test_a_peer_that_freezes_in_one_is_named(self, transport):
         job = self.start(transport, "card.lost_in_a_device_collective", fault="SIGSTOP", seconds=3)
         self.assert_fails(job, [0], "between the devices, waiting for worker 1 .no ans", within=13)

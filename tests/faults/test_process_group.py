@@ -6,8 +6,8 @@ from fault_harness import FaultTestCase
 
 class ProcessGroupTest(FaultTestCase):
     @parameterized.parameters(
-        ("collective", "own TCP connections and shared memory, not TensorFlow's collectives"),
-        ("grpc", "goes over TensorFlow's collectives"),
+        ("collective", "goes over TensorFlow's collectives"),
+        ("mpiexec", "goes over MPI"),
         ("mpi", "goes over MPI"),
     )
     def test_closes_and_forms_again(self, transport, route):

@@ -15,6 +15,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 from fault_harness import FaultTestCase
 
+import hosts
 import jobs
 from strategies.runtime import versions
 from strategies.runtime.logs import logger
@@ -170,7 +171,7 @@ class SigtermTest(ResumeTestCase):
 
     def test_to_one_worker_and_on_with_fewer_or_more(self):
         inputs = ["shuffle", "files", "any_files", "py_dataset", "any_py_dataset"]
-        job = self.start("mpi", "resume.stops", shared=self.shared, inputs=inputs, at=(2, 1))
+        job = self.start("mpiexec", "resume.stops", shared=self.shared, inputs=inputs, at=(2, 1))
         self.assertEqual(job.launcher_code(), 0, job.logs())
         for index in range(2):
             self.assertEqual([job.read(f"{data}-{index}") for data in inputs], [143] * 5)
@@ -216,7 +217,10 @@ class DeathTest(ResumeTestCase):
     )
     def test_the_survivor_backs_up(self, victim, kind, exchange, first_step):
         options = {"victim": victim, "kind": kind, "exchange": exchange, "at": (1, 2)}
-        job = self.start("collective", "resume.dies", shared=self.shared, **options)
+        # The survivor of a death is on another host in one case, and on gRPC in another.
+        places = self.enter_context(hosts.network(2)) if kind == "buckets" else ()
+        transport = "collective" if kind == "gan" else "mpi"
+        job = self.start(transport, "resume.dies", shared=self.shared, hosts=places, **options)
         said = "only its part of the sharded" if kind == "sharded" else "Backed up after step 2 of"
         self.assert_fails(job, [1 - victim], f"worker {victim} died", said, within=20)
         result = self.fit(kind=kind)

@@ -98,6 +98,7 @@ class LaunchTest(LauncherTestCase):
     @parameterized.parameters(
         ((2, print), "fn must be a function"),
         ((print, 0), "from 1 up"),
+        ((print, 100_000), "at most 1024"),
         ((print, 2, "ab"), "a list or a tuple"),
         ((print, 2, [threading.Lock()]), "cannot be sent to the workers"),
     )

@@ -68,7 +68,7 @@ class FailureTest(LauncherTestCase):
         ],
         launch=["mpi", "openmpi"],
     )
-    def test_mpiexec_tears_the_job_down(self, launch, action, code, words):
+    def test_a_rank_that_aborts_or_leaves_ends_the_job(self, launch, action, code, words):
         script = f"""
             from mpi4py import MPI
             barrier()

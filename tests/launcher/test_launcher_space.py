@@ -50,8 +50,13 @@ class SpaceTest(LauncherTestCase):
         result = self.launch(script, launch=launch, exit_code=code)
         self.assertEqual(result.stderr, "tfdist: worker 1 exited with code 3.\n" if code else "")
 
-    @parameterized.named_parameters(("at_the_start", "4k"), ("later", "1m"))
-    def test_the_temporary_folder_is_full(self, size):
+    def test_a_temporary_folder_with_no_room_for_the_job_is_named(self):
+        small = self.environment["TMPDIR"] = self.create_tempdir().full_path
+        result = self.run_with_small(small, "4k", self.command(""))
+        self.assertEqual(result.returncode, 1)
+        self.assertEndsWith(result.stderr, f"If {small} is full, set TMPDIR.\n")
+
+    def test_the_temporary_folder_fills_up(self):
         small = self.environment["TMPDIR"] = self.create_tempdir().full_path
         script = """
             barrier()
@@ -60,6 +65,6 @@ class SpaceTest(LauncherTestCase):
             except OSError:
                 print("full")
         """
-        result = self.run_with_small(small, size, self.command(script))
+        result = self.run_with_small(small, "1m", self.command(script))
         self.assertEqual((result.returncode, result.stderr), (0, ""))
         self.assertEqual(result.stdout.count("full"), 2)

@@ -3,10 +3,14 @@
 import json
 import os
 import sys
+import time
+from unittest import mock
 
+import pynvml
 from absl.testing import parameterized
 from launcher_harness import LAUNCHES, TFDIST, LauncherTestCase
 
+import hosts as test_hosts
 from strategies.cli.run import hosts, resources
 
 ALL_REDUCE = """
@@ -30,6 +34,23 @@ class StartTest(LauncherTestCase):
         self.assertLen(lines, 3)
         for line in lines:
             self.assertRegex(line, f"6 3 .*{vendor}")
+
+    @parameterized.parameters(*LAUNCHES)
+    def test_nothing_listens_beyond_loopback(self, launch):
+        (host,) = self.enter_context(test_hosts.network(1))
+        script = """
+            if me.transport == "mpi":
+                from mpi4py import MPI
+            barrier()
+            wait_for("go")
+        """
+        process = self.start([*host.prefix, *self.command(script, launch=launch)])
+        self.wait_for_workers()
+        listeners = host.listeners()
+        self.assertEqual([text for text in listeners if "%lo:" not in text], [])
+        self.assertEqual(bool(listeners), launch == "openmpi")
+        (self.folder / "go").touch()
+        self.assertEqual(self.finish(process).returncode, 0)
 
     def test_falls_back_to_tf_config_when_mpi_is_broken(self):
         self.environment["MPI4PY_LIBMPI"] = str(self.folder / "missing.so")
@@ -104,13 +125,15 @@ class StartTest(LauncherTestCase):
 
     @parameterized.parameters(
         ("run -n 0 s.py", "from 1 up, got '0'"),
+        ("run -n 100000 s.py", "at most 1024"),
+        ("check -n 100000 s.py", "at most 1024"),
+        ("run -n 1 --hosts /dev/zero --node-rank 0 s.py", "/dev/zero is larger than 1 MiB"),
         ("run -n 2", "name the script"),
         ("run -n 2 missing.py", "'missing.py' is not a file"),
         ("run -n 2 python3 s.py", "leave out 'python3'"),
         ("run -n 2 --max-restarts -1 s.py", "from 0 up"),
         ("run -n 1 --hosts localhost:2222 s.py", "go together"),
         ("run -n 1 --hosts localhost:2222 --node-rank 1 s.py", "out of range"),
-        ("run -n 1 --hosts localhost:2222 --node-rank 0 --transport mpi s.py", "mpiexec itself"),
         ("run -n 2 --hosts localhost:2 s.py", "MPI's way to ask for 2 worker(s)"),
         ("run -n 2 -m", "-m takes a module's name"),
         ("run -n 2 -m s.py", "-m takes a module's name"),
@@ -147,6 +170,17 @@ class ResourcesTest(parameterized.TestCase):
     def test_visible_gpus(self, value, gpus):
         self.assertEqual(resources.visible_gpus({"CUDA_VISIBLE_DEVICES": value}), gpus)
 
+    def test_gpus_that_the_driver_hides_are_left_out(self):
+        def handle(index):
+            if index == 1:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+            return index
+
+        driver = {"nvmlInit": mock.DEFAULT, "nvmlShutdown": mock.DEFAULT}
+        driver |= {"nvmlDeviceGetCount": lambda: 3, "nvmlDeviceGetHandleByIndex": handle}
+        with mock.patch.multiple(pynvml, **driver, nvmlDeviceGetUUID="GPU-{}".format):
+            self.assertEqual(resources.visible_gpus({}), ["GPU-0", "GPU-2"])
+
 
 class HostsTest(parameterized.TestCase):
     @parameterized.parameters(
@@ -173,6 +207,22 @@ class HostsTest(parameterized.TestCase):
         path = self.create_tempfile(content=content, mode="wb").full_path
         with self.assertRaisesRegex(ValueError, message):
             hosts.worker_addresses(path, 2)
+
+    @parameterized.named_parameters(
+        ("a_long_word", "a" * 50_000, 1, "is malformed"),
+        ("a_long_name", "a" * 50_000 + ":2222", 1, "longer than 253 characters"),
+        ("a_long_number", "a:" + "1" * 50_000, 1, "is malformed"),
+        ("long_gaps", ("a" * 250 + " " * 5000) * 150, 1, "is malformed"),
+        ("a_large_file", "#\n" * 600_000, 1, "larger than 1 MiB"),
+        ("many_workers", "a:2222\n" * 100_000, 1000, "line 17 .* more than 16384 workers"),
+        ("much_text", "".join(f"{n:0>200}:2222\n" for n in range(900)), 1, "limits to 128 KiB"),
+    )
+    def test_an_oversized_host_file_is_refused_at_once(self, content, workers, message):
+        path, start = self.create_tempfile(content=content).full_path, time.process_time()
+        with self.assertRaisesRegex(ValueError, message) as caught:
+            hosts.worker_addresses(path, workers)
+        self.assertLess(time.process_time() - start, 1)
+        self.assertLess(len(str(caught.exception)), 600)
 
     def test_missing_host_file(self):
         with self.assertRaisesRegex(ValueError, "'hosts.txt' is not a file"):

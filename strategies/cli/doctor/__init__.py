@@ -16,15 +16,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from strategies.cli.run import resources
-from strategies.cli.run.mpiexec import MpiUnavailableError, find_mpiexec
-from strategies.cluster.discovery import MPI_INSTALL_HINT, discover, require_mpi4py
+from strategies.cluster import mpi_library
+from strategies.cluster.discovery import discover
+from strategies.cluster.mpi_library import MpiUnavailableError
 
 _PACKAGES = ("tfdist-values", "tensorflow", "keras", "numpy", "mpi4py", "mpich")
 _PROBE = str(Path(__file__).absolute().with_name("probe.py"))
 _GPU_PROBE = str(Path(_PROBE).with_name("gpu_probe.py"))
 _FIXES = {
-    "collective": "Check that a firewall allows TCP on 127.0.0.1. If http_proxy or https_proxy is "
-    "set, add 127.0.0.1 to no_proxy.",
+    "collective": "Check that a firewall allows TCP on 127.0.0.1.",
     "mpi": "Check that `mpiexec -n 2 python -m mpi4py.bench helloworld` prints ranks 0 and 1 of 2. "
     "If not, reinstall mpi4py and its MPI. Meanwhile, use `tfdist run --transport collective`.",
 }
@@ -110,7 +110,8 @@ def _cluster() -> _Finding:
         return _Finding("cluster", f"a lone worker, in spite of {found.sign_of_peers}")
     if found.size == 1:
         return _Finding("cluster", f"a lone worker ({found.source})")
-    text = f"worker {found.index} of {found.size}, from {found.source}, over {found.transport}"
+    over = "mpi if all can start it" if found.transport == "either" else found.transport
+    text = f"worker {found.index} of {found.size}, from {found.source}, over {over}"
     return _Finding("cluster", "\n".join([text, *found.addresses]))
 
 
@@ -128,17 +129,17 @@ def _devices(timeout: float) -> _Finding:
 
 def _mpi(timeout: float) -> Iterator[_Finding]:
     try:
-        require_mpi4py()
-        mpiexec = find_mpiexec()
-        mpiexec.check_shared_memory(2)
+        mpi_library.require_mpi4py()
+        library = mpi_library.find()
+        library.check_shared_memory(2)
     except ImportError:
-        yield _Finding("mpi", "not available: mpi4py is not installed", MPI_INSTALL_HINT)
+        yield _Finding("mpi", "not available: mpi4py is not installed", mpi_library.INSTALL_HINT)
     except MpiUnavailableError as error:
         yield _Finding("mpi", str(error), failed=True)
     else:
-        yield _all_reduce("mpi", f"{mpiexec.library} ({mpiexec.path})", timeout)
+        yield _all_reduce("mpi", str(library), timeout)
         try:
-            mpiexec.check_shared_memory(len(resources.usable_cores()))
+            library.check_shared_memory(len(resources.usable_cores()))
         except MpiUnavailableError as error:
             yield _Finding("/dev/shm", f"too small for a worker on each core: {error}")
 

@@ -23,6 +23,8 @@ from typing import Any, BinaryIO, TypeVar
 
 import cloudpickle
 
+from strategies.cli.run import resources
+
 _T = TypeVar("_T")
 _LAUNCHED = str(Path(__file__).absolute().with_name("launched.py"))
 _STOP_SECONDS = 2.0
@@ -72,6 +74,7 @@ def launch(
         raise TypeError(f"fn must be a function, as in launch(train, 2), not {fn!r}.")
     if not isinstance(n, numbers.Integral) or isinstance(n, bool) or n < 1:
         raise ValueError(f"n must be a whole number of workers from 1 up, not {n!r}.")
+    resources.check_count(n)
     if not isinstance(args, list | tuple):
         raise TypeError(f"args must be a list or a tuple, not {type(args).__name__}.")
     if transport not in (None, "mpi", "collective"):

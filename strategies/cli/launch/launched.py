@@ -25,10 +25,10 @@ def _run_launcher(folder: Path, count: str, transport: str, root: str) -> None:
     from strategies.cli.run import command as run
     from strategies.cli.run import processes
     from strategies.cli.run.job import run_attempt
-    from strategies.cli.run.mpiexec import MpiUnavailableError
     from strategies.cli.run.output import Console
     from strategies.cli.run.root_cause import Failure
     from strategies.cli.run.signals import Interrupts
+    from strategies.cluster.mpi_library import MpiUnavailableError
 
     processes.die_with_parent()
     console, command = Console(), [__file__, "worker", str(folder)]

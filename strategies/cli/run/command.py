@@ -11,12 +11,13 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from strategies.cli import profile
-from strategies.cli.run import hosts, resources
+from strategies.cli.run import hosts, mpiexec, resources
 from strategies.cli.run.job import Job, run_attempt
-from strategies.cli.run.mpiexec import MpiUnavailableError, find_mpiexec
 from strategies.cli.run.output import Console
 from strategies.cli.run.root_cause import Failure
 from strategies.cli.run.signals import Interrupts
+from strategies.cluster import mpi_library
+from strategies.cluster.mpi_library import MpiUnavailableError
 from strategies.runtime import timeline
 
 _INTERACTIVE_SECONDS = 24 * 3600  # The other workers wait while one is at a breakpoint.
@@ -101,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds those that say what to run, and on how many workers."""
     parser.add_argument(
-        "-n", type=at_least(1), required=True, help="the number of workers on this host"
+        "-n", type=_worker_count, required=True, help="the number of workers on this host"
     )
     parser.add_argument(
         "--transport",
@@ -118,11 +119,19 @@ def at_least(minimum: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < minimum:
             raise argparse.ArgumentTypeError(
-                f"expected a whole number from {minimum} up, got {text!r}"
+                f"expected a whole number from {minimum} up, got {text[:80]!r}"
             )
         return int(text)
 
     return parse
+
+
+def _worker_count(text: str) -> int:
+    try:
+        resources.check_count(count := at_least(1)(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return count
 
 
 def _plan(options: argparse.Namespace, console: Console) -> Job:
@@ -170,15 +179,17 @@ def plan_job(
     first: int = 0,
 ) -> Job:
     """Chooses the transport and divides this host among `count` workers, from `first` up."""
-    mpiexec = None
+    library, open_mpiexec = None, None
     if addresses is None and transport != "collective":
         try:
-            mpiexec = find_mpiexec()
+            found = mpi_library.find()
+            open_mpiexec = mpiexec.find(found) if found.is_open_mpi else None
+            library = found
         except MpiUnavailableError:
             if transport == "mpi":
                 raise
-    if mpiexec:
-        mpiexec.check_shared_memory(count)
+    if library:
+        library.check_shared_memory(count)
     gpus = resources.visible_gpus(os.environ)
     if 0 < len(gpus) < count:
         console.say(
@@ -186,7 +197,8 @@ def plan_job(
             f"Pass -n {len(gpus)} to train on GPUs."
         )
     allocations = resources.allocate(count, resources.usable_cores(), gpus, os.environ)
-    return Job(command, dict(enumerate(allocations, start=first)), mpiexec, addresses)
+    workers = dict(enumerate(allocations, start=first))
+    return Job(command, workers, addresses, transport, library is not None, open_mpiexec)
 
 
 def command_of(options: argparse.Namespace) -> list[str]:
@@ -226,10 +238,6 @@ def _addresses_on_hosts(options: argparse.Namespace) -> list[str]:
         raise ValueError(
             "--hosts and --node-rank go together: give every host the same --hosts, and its own "
             "place in that list, from 0, as --node-rank."
-        )
-    if options.transport == "mpi":
-        raise ValueError(
-            "--hosts uses TensorFlow's collectives. For MPI across hosts, use mpiexec itself."
         )
     host_count = len(addresses) // options.n
     if options.node_rank >= host_count:

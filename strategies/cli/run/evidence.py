@@ -3,7 +3,6 @@
 joined-<index>         the library, when the worker starts to join the group
 backs-up-<index>       the library, while the worker would write a backup after a failure
 died-<index>           its supervisor, for the other workers, if it has ended with a failure
-shm-<name>             the library, for each file that MPI has made in /dev/shm
 failure-<index>.json   the library: {"time", "worker" at fault or null, "cause"}
 leaving-<index>.json   the script runner, when the script fails: {"time", "code"}
 stack-<index>          the script runner, when it is asked: where its threads are
@@ -43,6 +42,7 @@ class Evidence:
     """Everything read so far, by the index of the worker that it came from."""
 
     joined: set[int] = dataclasses.field(default_factory=set)
+    in_mpi: set[int] = dataclasses.field(default_factory=set)  # Started it, and did not finalize.
     reports: dict[int, Report] = dataclasses.field(default_factory=dict)
     leaving: dict[int, Exit] = dataclasses.field(default_factory=dict)
     exits: dict[int, Exit] = dataclasses.field(default_factory=dict)
@@ -63,10 +63,10 @@ class Evidence:
                         self._read(folder / name, record[1], int(record[2]))
 
     def early_exits(self) -> list[int]:
-        """Returns the workers that ended well, but without joining the others who wait for them."""
-        if not self.joined or not self.is_complete:
-            return []
-        return [i for i, end in self.exits.items() if end.code == 0 and i not in self.joined]
+        """Returns the workers that ended well, but that the others wait for to join or finalize."""
+        ended = [index for index, end in self.exits.items() if end.code == 0]
+        absent = [i for i in ended if self.joined and self.is_complete and i not in self.joined]
+        return absent + [index for index in ended if index in self.in_mpi]
 
     def shows_failure(self) -> bool:
         """Whether the job can no longer be expected to finish."""

@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import dataclasses
+import errno
 import json
 import os
+import secrets
 import selectors
 import shutil
 import signal
@@ -16,16 +18,17 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from strategies.cli.run import hosts, processes, root_cause, stack_dumps, supervisor
+from strategies.cli.run import mpiexec, processes, root_cause, stack_dumps, supervisor
 from strategies.cli.run.evidence import Evidence
-from strategies.cli.run.mpiexec import Mpiexec
 from strategies.cli.run.output import Console
+from strategies.cli.run.ranks import Ranks
 from strategies.cli.run.relay import Relay
 from strategies.cli.run.resources import Allocation
 from strategies.cli.run.root_cause import Failure
 from strategies.cli.run.script_runner import STACK_SIGNAL
 from strategies.cli.run.signals import Interrupts
-from strategies.cluster.discovery import MPI_TF_CONFIG
+from strategies.cluster.discovery import MPI_TF_CONFIG, TOKEN, TRANSPORT
+from strategies.cluster.ports import free_loopback_addresses
 
 _POLL_SECONDS = 0.05
 _LAST_WORDS_SECONDS = 5.0  # After a failure, for the others to end with their own message.
@@ -33,8 +36,11 @@ _BACKUP_SECONDS = 300.0
 _TERMINATE_SECONDS = 1.5
 _STACK_SECONDS = 0.3
 _RELEASE_SECONDS = 2.0  # For mpiexec to remove its own files.
-_FOLDER_BYTES_PER_WORKER = 64 << 10
 _SCRIPT_RUNNER = str(Path(__file__).absolute().with_name("script_runner.py"))
+
+
+class _OpenPortError(Exception):
+    """The job could only run with a port open to other hosts."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,36 +50,40 @@ class Job:
     Attributes:
         command: The script and its arguments.
         allocations: The workers on this host, by their index in the whole group.
-        mpiexec: What starts them, or None to start them directly.
         addresses: For TF_CONFIG, those of the whole group, or None to take free ports here.
+        transport: The one that the user has asked for, if any.
+        are_ranks: Whether the workers start as MPI's ranks, so that the script can use MPI too.
+        mpiexec: The path of Open MPI's, if that must start them.
         in_front: The worker that gets the launcher's input, and has no prefix on its output.
     """
 
     command: Sequence[str]
     allocations: Mapping[int, Allocation]
-    mpiexec: Mpiexec | None
     addresses: Sequence[str] | None
+    transport: str | None
+    are_ranks: bool
+    mpiexec: str | None
     in_front: int = 0
 
 
 def run_attempt(job: Job, restart: int, console: Console, interrupts: Interrupts) -> Failure | None:
     """Runs the job once, and returns why it failed, if it did. Leaves no process behind."""
     with contextlib.ExitStack() as stack:
-        if (folder := _private_folder(len(job.allocations))) is None:
-            return Failure("no temporary folder has room. Set TMPDIR to one that has.", 1)
+        folder = Path(tempfile.mkdtemp(prefix="tfdist-")).absolute()
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        return _Attempt(job, folder, console, interrupts, stack).run(restart)
-
-
-def _private_folder(workers: int) -> Path | None:
-    """Makes a folder in the first of the usual places that has room."""
-    chosen = filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP")))
-    for parent in (*chosen, "/tmp", "/var/tmp", "/dev/shm", os.curdir):
-        with contextlib.suppress(OSError):
-            space = shutil.disk_usage(parent)
-            if not space.total or space.free >= workers * _FOLDER_BYTES_PER_WORKER:
-                return Path(tempfile.mkdtemp(prefix="tfdist-", dir=parent)).absolute()
-    return None
+        try:
+            return _Attempt(job, folder, console, interrupts, stack).run(restart)
+        except _OpenPortError:
+            return Failure(
+                "Open MPI's mpiexec listens on every interface, and this system does not let the "
+                "launcher close that. Install the mpich extra, pass --transport collective, or "
+                "on a network that you trust, run mpiexec yourself.",
+                1,
+            )
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            return Failure(f"{error.strerror}. If {folder.parent} is full, set TMPDIR.", 1)
 
 
 def _fifo(path: Path, stack: contextlib.ExitStack) -> int:
@@ -95,6 +105,8 @@ class _Attempt:
         self._job, self._folder = job, folder
         self._console, self._interrupts = console, interrupts
         self._evidence = Evidence()
+        self._ranks = Ranks(len(job.allocations) if job.are_ranks and not job.mpiexec else 0)
+        stack.callback(self._ranks.close)
         self._log = stack.enter_context((folder / "supervisors.log").open("a+b"))
         self._exits = _fifo(folder / "exits", stack)
         # Each process that was started here, and the workers that cannot go on without it.
@@ -121,9 +133,6 @@ class _Attempt:
             self._interrupts.pass_to(None)
             self._release()
             processes.kill_descendants(spared=inherited)
-            with contextlib.suppress(OSError):
-                for note in self._folder.glob("shm-*"):
-                    Path("/dev/shm", note.name.removeprefix("shm-")).unlink(missing_ok=True)
         for relay in self._relays.values():
             relay.drain()
         for screen in self._console.screens.values():
@@ -137,16 +146,24 @@ class _Attempt:
             "TFDIST_RESTART": str(restart),
             "PYTHONUNBUFFERED": "1",
         }
-        cluster = {"worker": job.addresses or hosts.free_loopback_addresses(len(job.allocations))}
-        names = ["TF_CONFIG", MPI_TF_CONFIG] if job.mpiexec else ["TF_CONFIG"]
+        if job.transport:
+            variables[TRANSPORT] = job.transport
+        if not job.addresses:  # Launchers on several hosts could not agree on one.
+            variables[TOKEN] = secrets.token_hex()
+        cluster = {"worker": job.addresses or free_loopback_addresses(len(job.allocations))}
+        names = ["TF_CONFIG", MPI_TF_CONFIG] if job.are_ranks else ["TF_CONFIG"]
         for index in job.allocations:
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-            self._write_plan(index, variables | dict.fromkeys(names, config))
-            if not job.mpiexec:
-                self._spawn(supervisor.command(self._folder, index), [index], stdin=None)
+            with self._ranks.handing_over(index) as (of_rank, inherited):
+                self._write_plan(index, variables | of_rank | dict.fromkeys(names, config))
+                if not job.mpiexec:
+                    self._spawn(supervisor.command(self._folder, index), [index], None, inherited)
         if job.mpiexec:
-            command = job.mpiexec.command(len(job.allocations), supervisor.command(self._folder))
-            self._spawn(command, list(job.allocations), stdin=subprocess.DEVNULL)
+            program = supervisor.command(self._folder)
+            command = mpiexec.command(job.mpiexec, len(job.allocations), program)
+            self._spawn(command, list(job.allocations), subprocess.DEVNULL, [])
+            if not all(map(mpiexec.shut_out_other_hosts, self._started)):
+                raise _OpenPortError
 
     def _write_plan(self, index: int, variables: Mapping[str, str]) -> None:
         allocation, note = self._job.allocations[index], self._folder / f"leaving-{index}.json"
@@ -164,9 +181,11 @@ class _Attempt:
         }
         (self._folder / f"plan-{index}.json").write_text(json.dumps(plan))
 
-    def _spawn(self, command: list[str], workers: list[int], stdin: int | None) -> None:
+    def _spawn(
+        self, command: list[str], workers: list[int], stdin: int | None, inherited: list[int]
+    ) -> None:
         streams: dict[str, Any] = {"stdin": stdin, "stdout": self._log, "stderr": self._log}
-        process = subprocess.Popen(command, start_new_session=True, **streams)
+        process = subprocess.Popen(command, start_new_session=True, pass_fds=inherited, **streams)
         self._started[process] = workers
 
     def _supervise(self) -> Callable[[], Failure | None]:
@@ -205,6 +224,7 @@ class _Attempt:
             for process in self._started:
                 process.poll()
             self._evidence.update(self._folder, self._exits)
+            self._ranks.add_to(self._evidence)
             if not self._any_running() or is_over():
                 return
             next_look = time.monotonic() + _POLL_SECONDS

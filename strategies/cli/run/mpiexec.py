@@ -1,77 +1,33 @@
-"""Finds the mpiexec that belongs to mpi4py's MPI.
+"""Finds the mpiexec that belongs to mpi4py's Open MPI, whose ranks cannot start without it.
 
 Another MPI's mpiexec starts the processes without complaint, and each then believes it is alone.
 """
 
-import dataclasses
+import ctypes
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 
-from strategies.cluster.discovery import MPI_INSTALL_HINT, require_mpi4py
+import psutil
 
-# Debian adds the suffixes when both are installed.
-_NAMES = ("mpiexec", "mpiexec.hydra", "mpiexec.mpich", "mpiexec.openmpi")
-# Measured with MPICH 5.0, whose ranks crash without it, and Open MPI 5.0, which does not start.
-_MPICH_MIB_PER_RANK = 5.15
-_OPEN_MPI_MIB = 17
-_PRINT_VENDOR = """
-import mpi4py
-mpi4py.rc.initialize = False
-from mpi4py import MPI
-name, version = MPI.get_vendor()
-print(name, ".".join(map(str, version)))
-"""
+from strategies.cluster.mpi_library import MpiLibrary, MpiUnavailableError, ask
+
+_NAMES = ("mpiexec", "mpiexec.openmpi")  # Debian adds the suffix when two MPIs are installed.
+_PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # System calls that Python does not wrap, or not everywhere.
+_START_SECONDS = 10
 
 
-class MpiUnavailableError(Exception):
-    """Workers cannot be started over MPI. The message says how to mend that."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Mpiexec:
-    """An mpiexec program, and the name and version of mpi4py's MPI."""
-
-    path: str
-    library: str
-
-    def command(self, count: int, program: Sequence[str]) -> list[str]:
-        """Returns the command that starts `count` ranks here, even in a batch allocation."""
-        if _is_open_mpi(self.library):
-            options = ["--host", f"localhost:{count}", "--oversubscribe", "--bind-to", "none"]
-            options += ["--allow-run-as-root"] if os.geteuid() == 0 else []
-            if "OMPI_MCA_btl" not in os.environ:  # Ranks on one host need no network.
-                options += ["--mca", "btl", "^tcp"]
-        else:
-            options = ["-launcher", "fork", "-hosts", "127.0.0.1"]
-        return [self.path, *options, "-n", str(count), *program]
-
-    def check_shared_memory(self, count: int) -> None:
-        """Raises MpiUnavailableError if /dev/shm is too small for `count` ranks."""
-        if count == 1 or not os.path.isdir("/dev/shm"):
-            return
-        space = shutil.disk_usage("/dev/shm")
-        needed = count * _MPICH_MIB_PER_RANK if self.library.startswith("MPICH") else 0
-        needed = _OPEN_MPI_MIB if _is_open_mpi(self.library) else needed
-        if space.total and space.free < needed * 2**20:  # A total of 0 means no limit.
-            raise MpiUnavailableError(
-                f"{count} workers need about {needed:.0f} MiB in /dev/shm under {self.library}, "
-                f"but {space.free >> 20} MiB are free. Enlarge it (in Docker, with --shm-size=1g), "
-                "start fewer workers, or pass --transport collective."
-            )
-
-
-def find_mpiexec() -> Mpiexec:
-    """Returns a matching mpiexec, by preference the one beside this Python."""
-    library = _mpi4py_library()
+def find(library: MpiLibrary) -> str:
+    """Returns the path of Open MPI's mpiexec, by preference the one beside this Python."""
     others = []
     for path in dict.fromkeys(_candidates()):
-        version = _ask([path, "--version"]).stdout
-        is_hydra = "HYDRA" in version or "Intel(R) MPI" in version
-        if _is_open_mpi(version) if _is_open_mpi(library) else is_hydra:
-            return Mpiexec(path, library)
+        version = ask([path, "--version"]).stdout
+        if "Open MPI" in version or "OpenRTE" in version:
+            return path
         others.append(path)
     found = f" (not {', '.join(others)})" if others else ""
     raise MpiUnavailableError(
@@ -80,8 +36,45 @@ def find_mpiexec() -> Mpiexec:
     )
 
 
-def _is_open_mpi(description: str) -> bool:
-    return "Open MPI" in description or "OpenRTE" in description
+def command(path: str, count: int, program: Sequence[str]) -> list[str]:
+    """Returns the command that starts `count` ranks here, even in a batch allocation."""
+    options = ["--host", f"localhost:{count}", "--oversubscribe", "--bind-to", "none"]
+    options += ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    if "OMPI_MCA_btl" not in os.environ:  # Ranks on one host need no network.
+        options += ["--mca", "btl", "^tcp"]
+    return [path, *options, "-n", str(count), *program]
+
+
+def shut_out_other_hosts(process: subprocess.Popen[bytes]) -> bool:
+    """Leaves mpiexec's listeners to loopback, and returns whether the system has allowed that.
+
+    No option keeps it from listening on every interface. It has done so when its first rank starts.
+    """
+    deadline, has_ranks = time.monotonic() + _START_SECONDS, False
+    try:
+        watched = psutil.Process(process.pid)
+        while not has_ranks and process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.005)
+            has_ranks = bool(watched.children())
+            for held in watched.net_connections("tcp"):
+                if held.status == psutil.CONN_LISTEN:
+                    with _borrow(process.pid, held.fd) as listening:
+                        listening.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+    except (OSError, psutil.Error):
+        return process.poll() is not None
+    return True
+
+
+def _borrow(pid: int, descriptor: int) -> socket.socket:
+    """Returns a copy of a child's socket."""
+    syscall = ctypes.CDLL(None, use_errno=True).syscall
+    copy = -1
+    if (child := syscall(_PIDFD_OPEN, pid, 0)) >= 0:
+        copy = syscall(_PIDFD_GETFD, child, descriptor, 0)
+        os.close(child)
+    if copy < 0:
+        raise OSError(ctypes.get_errno(), "cannot copy a descriptor")
+    return socket.socket(fileno=copy)
 
 
 def _candidates() -> Iterator[str]:
@@ -89,25 +82,3 @@ def _candidates() -> Iterator[str]:
         for name in _NAMES:
             if path := shutil.which(name, path=folder):
                 yield path
-
-
-def _mpi4py_library() -> str:
-    try:
-        require_mpi4py()
-    except ImportError as error:
-        raise MpiUnavailableError(str(error)) from None
-    # In another process, since a broken MPI can crash the one that loads it.
-    answer = _ask([sys.executable, "-c", _PRINT_VENDOR])
-    if answer.returncode or not answer.stdout.strip():
-        detail = answer.stderr.strip().rpartition("\n")[2]
-        raise MpiUnavailableError(f"mpi4py cannot load an MPI ({detail}). {MPI_INSTALL_HINT}")
-    return answer.stdout.splitlines()[-1]
-
-
-def _ask(command: list[str]) -> subprocess.CompletedProcess[str]:
-    try:
-        return subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=30
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return subprocess.CompletedProcess(command, 1, "", str(error))

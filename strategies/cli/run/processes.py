@@ -1,4 +1,4 @@
-"""Makes sure that no descendant outlives this process. Off Linux, these do nothing."""
+"""Makes sure that no descendant outlives this process. That needs Linux."""
 
 import contextlib
 import ctypes
@@ -7,7 +7,8 @@ import signal
 import sys
 import time
 from collections.abc import Set
-from pathlib import Path
+
+import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -26,14 +27,7 @@ def die_with_parent() -> None:
 
 def children() -> set[int]:
     """Returns the ids of this process's children."""
-    found = set()
-    for entry in os.listdir("/proc") if sys.platform == "linux" else ():
-        if entry.isdecimal():
-            with contextlib.suppress(OSError, IndexError):  # It has just ended.
-                after_name = Path("/proc", entry, "stat").read_bytes().rpartition(b")")[2]
-                if int(after_name.split()[1]) == os.getpid():
-                    found.add(int(entry))
-    return found
+    return {child.pid for child in psutil.Process().children()}
 
 
 def kill_descendants(spared: Set[int] = frozenset()) -> None:

@@ -2,12 +2,16 @@
 
 import dataclasses
 import itertools
+import resource
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from strategies.cluster.addresses import brief
 from strategies.cluster.gpus import uuids
 from strategies.runtime.cores import usable
 
+_MOST_WORKERS = 1024
+_FILES_PER_WORKER = 5
 _THREAD_VARIABLES = (
     "TF_NUM_INTRAOP_THREADS",
     "OMP_NUM_THREADS",
@@ -22,6 +26,21 @@ class Allocation:
 
     cores: list[int]
     variables: dict[str, str]
+
+
+def check_count(count: int) -> None:
+    """Raises ValueError if this host's launcher cannot have that many workers."""
+    if count > _MOST_WORKERS:
+        raise ValueError(
+            f"{brief(count)} workers are too many for one host, which takes at most "
+            f"{_MOST_WORKERS}. Start one for each core or GPU, or fewer."
+        )
+    needed, allowed = _FILES_PER_WORKER * count + 32, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if 0 <= allowed < needed:
+        raise ValueError(
+            f"{count} workers need {needed} open files, but the limit is {allowed}. "
+            f"Run `ulimit -n {needed}` first, or start fewer."
+        )
 
 
 def allocate(
@@ -72,4 +91,4 @@ def visible_gpus(environ: Mapping[str, str]) -> list[str]:
         return list(
             itertools.takewhile(lambda n: n.isdecimal() or n[:4] in ("GPU-", "MIG-"), names)
         )
-    return uuids()  # Not by number: nvidia-smi and CUDA may count the cards differently.
+    return uuids()  # Not by number: the driver and CUDA may count the GPUs differently.

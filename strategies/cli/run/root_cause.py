@@ -36,7 +36,9 @@ def first_cause(
     for index, report in evidence.reports.items():
         times[index] = min(report.time, times.get(index, report.time))
     first = min(times, key=times.__getitem__)
-    if first in left_early:
+    if first in left_early and first in evidence.in_mpi and first not in evidence.reports:
+        return Failure(f"worker {first} left without finalizing MPI.", 1, first)
+    if first in left_early and first not in evidence.in_mpi:
         message = (
             f"worker {first} ended without joining the others, who wait for it. "
             "Every worker must create the strategy."

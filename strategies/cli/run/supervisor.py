@@ -10,7 +10,6 @@ import os
 import select
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -21,7 +20,6 @@ from strategies.cli.run import processes
 from strategies.cluster.discovery import from_mpiexec
 
 RELEASE = 0
-_DISCONNECT_SECONDS = 0.5  # mpiexec does not answer a rank that never started MPI.
 _START = (
     "import sys; sys.path[0] = sys.argv[1]; "
     "from strategies.cli.run import supervisor; supervisor.main(*sys.argv[2:])"
@@ -29,10 +27,10 @@ _START = (
 
 
 def command(folder: Path, index: int | None = None) -> list[str]:
-    """Returns the command that starts a supervisor. With no index, it takes its MPI rank."""
+    """Returns the command that starts a supervisor. With no index, mpiexec gives it one."""
     root = Path(__file__).absolute().parents[3]
     rank = [] if index is None else [str(index)]
-    return [sys.executable, "-S", "-c", _START, str(root), str(folder), *rank]
+    return [sys.executable, "-c", _START, str(root), str(folder), *rank]
 
 
 def main(folder_name: str, index: str | None = None) -> None:
@@ -57,19 +55,6 @@ def main(folder_name: str, index: str | None = None) -> None:
         processes.kill_descendants()
     if not launcher_lives:
         shutil.rmtree(folder, ignore_errors=True)
-    elif worker.returncode == 0:
-        _disconnect_from_mpiexec()
-
-
-def _disconnect_from_mpiexec() -> None:
-    """Lets MPICH's mpiexec see whether the worker left without finalizing MPI.
-
-    It ends the job then, but only if it sees the end of the rank's socket before the rank's exit.
-    """
-    if descriptor := os.environ.get("PMI_FD"):
-        with contextlib.suppress(OSError), socket.socket(fileno=int(descriptor)) as connection:
-            connection.shutdown(socket.SHUT_WR)
-            select.select([connection], [], [], _DISCONNECT_SECONDS)
 
 
 def _wake_on_signals() -> int:
@@ -99,7 +84,7 @@ def _start_worker(plan: dict[str, Any]) -> subprocess.Popen[bytes]:
         stdin=stdin,
         stdout=_open(plan["stdout"], os.O_WRONLY),
         stderr=_open(plan["stderr"], os.O_WRONLY),
-        close_fds=False,  # MPICH hands each rank an open socket.
+        close_fds=False,  # An MPICH rank inherits its socket to the launcher.
         start_new_session=True,
         preexec_fn=prepare,
     )
