@@ -5,7 +5,6 @@ other layer is followed operation by operation.
 """
 
 import functools
-import re
 from typing import Any
 
 import keras
@@ -21,8 +20,7 @@ from strategies.runtime.patching import Wrapper
 _LAYERS = {
     1: "HashedCrossing IntegerLookup StringLookup TextVectorization",
     2: "BatchNormalization CategoryEncoding",
-    3: "Bidirectional Conv1D Conv1DTranspose DepthwiseConv1D GRU LSTM RNN SeparableConv1D SimpleRNN "
-    "TimeDistributed",
+    3: "Bidirectional Conv1D Conv1DTranspose DepthwiseConv1D GRU LSTM RNN SeparableConv1D SimpleRNN",
     4: "ContrastLimitedAdaptiveHistogramEqualization Conv2D Conv2DTranspose ConvLSTM1D "
     "DepthwiseConv2D SeparableConv2D",
     5: "Conv3D Conv3DTranspose ConvLSTM2D",
@@ -34,8 +32,7 @@ LEAST_RANKS = {
     for name in names.split()
     if hasattr(keras.layers, name)
 }
-# The layers that may be inside a region, beside those. Their modules are named for their kind.
-_PARTS = re.compile(r"keras\.src\.layers\.(core\.dense|pooling\.|reshaping\.|rnn\.)")
+_CELLS = "keras.src.layers.rnn."
 # All their tensor arguments have the rows first, and so have the masks of their dropout.
 _RECURRENT = (keras.layers.RNN, keras.layers.Bidirectional)
 
@@ -77,7 +74,7 @@ def _is_region(view: GlobalView, layer: keras.Layer, args: Any, kwargs: Any) -> 
     tensors = [t for t in regions.tensors_with_rows((args, kwargs)) if id(t) not in masks]
     if not tensors or (tensors[0].shape.rank or 0) < least_rank:
         return False
-    if _is_traceable(layer, tensors[0].shape):
+    if _is_traceable(layer):
         return False
     if len(tensors) == 1 or isinstance(layer, _RECURRENT):
         has_rows = regions.is_of_the_batch(view, tensors[0])
@@ -86,10 +83,8 @@ def _is_region(view: GlobalView, layer: keras.Layer, args: Any, kwargs: Any) -> 
     return has_rows and _is_row_wise(layer, tensors[0].shape.rank)
 
 
-def _is_traceable(layer: keras.Layer, shape: tf.TensorShape) -> bool:
+def _is_traceable(layer: keras.Layer) -> bool:
     """Returns whether a listed layer has settings with which the tracer follows it after all."""
-    if isinstance(layer, keras.layers.TimeDistributed):
-        return shape[1] is not None  # Then it has no loop.
     if isinstance(layer, _RECURRENT) or not hasattr(layer, "dilation_rate"):
         return False
     # A dilation moves rows about, and on CPUs only XLA has the other two kinds of convolution.
@@ -115,9 +110,7 @@ def _is_row_wise(layer: keras.Layer, rank: int) -> bool:
 
 def _is_row_wise_part(layer: keras.Layer) -> bool:
     """Does the same for a layer that another holds. A regulariser there may relate the rows."""
-    if type(layer) is keras.Sequential:
-        return all(map(_is_row_wise_part, layer.layers))
-    is_known = type(layer) in LEAST_RANKS or bool(_PARTS.match(type(layer).__module__))
+    is_known = type(layer) in LEAST_RANKS or type(layer).__module__.startswith(_CELLS)
     return is_known and layer.activity_regularizer is None and _is_row_wise(layer, 2)
 
 

@@ -111,7 +111,7 @@ class MetricTest(parameterized.TestCase):
         self.assertContainsSubset(METRICS, got)
         jobs.assert_same(got, scores(tf.distribute.get_strategy()))
         if not eagerly:
-            gathers = ["StatelessIf"]
+            gathers = ["a branch or a loop"]
             if versions.release(keras.__version__) < (3, 16):
                 gathers.append("Reshape")  # One of the older metrics is exact only by a gather.
             self.assertEmpty([m for m in messages if not any(op in m for op in gathers)])
@@ -137,7 +137,6 @@ class LayerTest(parameterized.TestCase):
         ("dilated", lambda: layers.Conv1D(2, 2, dilation_rate=2)),
         ("grouped", lambda: layers.Conv1D(3, 2, groups=3)),
         ("channels_first", lambda: layers.Conv1D(2, 2, data_format="channels_first")),
-        ("time_distributed", lambda: layers.TimeDistributed(layers.Dense(2))),
     )
     def test_settings_that_need_a_region(self, make):
         """The number of steps is open, but for the layer that takes them for channels."""
@@ -159,6 +158,21 @@ class LayerTest(parameterized.TestCase):
             got = result(jobs.mirrored(2))
         self.assertEmpty(messages)
         jobs.assert_same(got, result(tf.distribute.get_strategy()))
+
+    def test_time_distributed_with_an_open_number_of_steps(self):
+        """Keras then takes as many steps as the batch has rows, so the layer needs them all."""
+        x = np.random.default_rng(0).normal(size=(4, 4, 3)).astype("float32")
+        data = tf.data.Dataset.from_generator(
+            lambda: [x], output_signature=tf.TensorSpec([None, None, 3])
+        )
+
+        def result(strategy):
+            model = compiled(
+                strategy, lambda: keras.Sequential([layers.TimeDistributed(layers.Dense(2))])
+            )
+            return {"y": model.predict(data, verbose=0)}
+
+        jobs.assert_same(result(jobs.mirrored(2)), result(tf.distribute.get_strategy()))
 
     MIXING = {
         "softmax_over_rows": lambda: layers.Softmax(axis=0),
