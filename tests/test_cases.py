@@ -24,7 +24,7 @@ COMPARED = jobs.names(
     "shard_cases",
     "window_cases",
 )
-SELF_CHECKING = jobs.names("strategy_cases", "input_cases", "record_cases")
+SELF_CHECKING = jobs.names("strategy_cases", "input_cases", "record_cases", "loading_cases")
 EVERYTHING = COMPARED + SELF_CHECKING
 # The transports differ only below the collectives, so the second one needs few Keras cases.
 TRANSPORT = [

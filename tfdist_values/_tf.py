@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 try:
+    from tensorflow.core.framework import tensor_pb2
     from tensorflow.core.function.polymorphism import function_type
     from tensorflow.core.function.trace_type import default_types
     from tensorflow.python import pywrap_tfe
@@ -12,7 +13,8 @@ try:
     from tensorflow.python.autograph.operators import control_flow as autograph_control_flow
     from tensorflow.python.checkpoint import functional_saver, tensor_callable
     from tensorflow.python.data.experimental.ops import distribute as data_distribute
-    from tensorflow.python.data.ops import multi_device_iterator_ops, optional_ops
+    from tensorflow.python.data.ops import dataset_ops, multi_device_iterator_ops, optional_ops
+    from tensorflow.python.data.util import nest as data_nest
     from tensorflow.python.data.util import structure
     from tensorflow.python.distribute import device_util, distribute_lib, tpu_strategy
     from tensorflow.python.eager import context, lift_to_graph, record, tape
@@ -24,9 +26,11 @@ try:
     from tensorflow.python.framework import (
         auto_control_deps,
         composite_tensor,
+        config,
         constant_op,
         func_graph,
         kernels,
+        op_def_registry,
         ops,
         random_seed,
         tensor_util,
@@ -41,6 +45,7 @@ try:
         gradients_util,
         handle_data_util,
         resource_variable_ops,
+        script_ops,
         summary_ops_v2,
     )
     from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for

@@ -145,6 +145,7 @@ class Plan:
         """Given each pack's buffer and then the gathered values, returns them combined."""
         results = list(packed)
         gathered = []
+        addressed: list[list[tuple[int, Rule]]] = [[] for _ in range(transport.size)]
         for slot, (pack, flat) in enumerate(zip(self.packs, packed, strict=False)):
             if self.gathered and flat.nbytes <= _GATHERED_UP_TO_BYTES:
                 gathered.append((slot, SUM))
@@ -156,7 +157,14 @@ class Plan:
             if rule in (SCATTER, STACK):
                 results[slot] = _by_rows(transport, rule, packed[slot])
             else:
-                gathered.append((slot, rule))
+                (gathered if rule.target is None else addressed[rule.target]).append((slot, rule))
+        if any(addressed):
+            own = addressed[transport.index]
+            outgoing = [[packed[slot] for slot, _ in each] for each in addressed]
+            dtypes = [packed[slot].dtype for slot, _ in own]
+            by_worker = encoding.all_to_all_arrays(transport, outgoing, dtypes)
+            for (slot, rule), *parts in zip(own, *by_worker, strict=True):
+                results[slot] = rule.on_arrays(parts)
         if gathered:
             by_worker = encoding.gather_arrays(transport, [packed[slot] for slot, _ in gathered])
             for (slot, rule), *parts in zip(gathered, *by_worker, strict=True):

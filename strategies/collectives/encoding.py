@@ -59,6 +59,16 @@ def gather_arrays(transport: Transport, arrays: Sequence[np.ndarray]) -> list[li
     return [decode(row, dtypes) for row in gather_bytes(transport, encode(arrays))]
 
 
+def all_to_all_arrays(
+    transport: Transport, parts: Sequence[Sequence[np.ndarray]], dtypes: Sequence[np.dtype]
+) -> list[list[np.ndarray]]:
+    """Sends each worker some arrays of `dtypes`, or none, and returns those from each."""
+    outgoing = [encode(() if i == transport.index else part) for i, part in enumerate(parts)]
+    received = [decode(row, dtypes) if row.size else [] for row in transport.all_to_all(outgoing)]
+    received[transport.index] = list(parts[transport.index])
+    return received
+
+
 def broadcast_bytes(transport: Transport, data: np.ndarray | None, root: int) -> np.ndarray:
     data = np.empty(0, np.uint8) if data is None or transport.index != root else data
     head = transport.broadcast(_head(data), root)
@@ -80,8 +90,6 @@ def _size(head: np.ndarray) -> int:
 
 
 def _padded(data: np.ndarray, size: int) -> np.ndarray:
-    """Rounds up by at most an eighth, because TensorFlow keeps a record of every size it meets."""
-    step = max(8, 1 << (size.bit_length() - 4))
-    padded = buffers.take(-(-size // step) * step, np.uint8)
+    padded = buffers.take(buffers.rounded_up(size), np.uint8)
     padded[: data.size], padded[data.size :] = data, 0
     return padded

@@ -168,6 +168,13 @@ class Workers:
         with self.exchange(name) as transport:
             return encoding.gather_arrays(transport, arrays)
 
+    def all_to_all_arrays(
+        self, name: str, parts: Sequence[Sequence[np.ndarray]], dtypes: Sequence[np.dtype]
+    ) -> list[list[np.ndarray]]:
+        """Sends each worker some arrays of `dtypes`, or none, and returns those from each."""
+        with self.exchange(f"{name} of {', '.join(map(str, dtypes))}") as transport:
+            return encoding.all_to_all_arrays(transport, parts, dtypes)
+
     def gather_json(self, name: str, value: Any) -> list[Any]:
         """Returns every worker's `value`, which travels as JSON."""
         return list(map(json.loads, self.gather_bytes(name, json.dumps(value).encode())))

@@ -21,10 +21,13 @@ class Rule(NamedTuple):
     - SCATTER sums tensors that have a row for each replica, and gives each its own.
     - STACK is CONCAT of one row from each replica, which needs no exchange of lengths.
     - SAME_SHAPES only checks that text which describes shapes is alike.
+
+    A CONCAT with a `target` is only sent to that worker. The others' results hold their own parts.
     """
 
     kind: str
     axis: int = 0
+    target: int | None = None
 
     def on_tensors(self, parts: Sequence[tf.Tensor]) -> tf.Tensor:
         if len(parts) == 1 or self.kind == "FIRST":

@@ -84,9 +84,13 @@ def of_replica_batches(dataset: tf.data.Dataset, host: str, cards: Sequence[str]
     return CardIterator(twice, host, [[card] for card in cards])
 
 
+def is_among(iterators: Sequence[Any]) -> bool:
+    return any(isinstance(iterator, CardIterator) for iterator in iterators)
+
+
 def refuse(iterators: Sequence[Any], use: str) -> None:
     """Raises if any of `iterators` prefetches to the cards."""
-    if any(isinstance(iterator, CardIterator) for iterator in iterators):
+    if is_among(iterators):
         raise ValueError(
             f"An iterator of prefetch_to_devices() cannot be {use}. Leave that call out, or only "
             "loop over it in Python and pass each batch to the step."

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import math
-import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, cast
 
@@ -16,7 +15,7 @@ from strategies.inputs.batch_spec import Layout
 from strategies.inputs.inspection import Pipeline
 from strategies.inputs.iterator import DistributedIterator
 from strategies.inputs.shard_policy import PLAIN
-from strategies.inputs.sharding import Feed, GlobalBatches, ReplicaBatches, WholeBatches
+from strategies.inputs.sharding import Feed, GlobalBatches, ReplicaBatches, Route, WholeBatches
 from strategies.inputs.specs import Components, DistributedDatasetSpec
 from tfdist_values import _tf
 
@@ -26,7 +25,7 @@ _Transform = Callable[[tf.data.Dataset], tf.data.Dataset]
 class DistributedDataset(tf.distribute.DistributedDataset):
     """Yields each step's input for this worker's replicas."""
 
-    _prefetches_to_cards = False
+    _prefetches_to_cards = _is_uncut = False
 
     def __init__(
         self,
@@ -50,36 +49,44 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         if tf.inside_function():  # The graph may outlive this object.
             graph = tf.compat.v1.get_default_graph()
             graph._tfdist_inputs = [*getattr(graph, "_tfdist_inputs", ()), self]
-        serial = tf.convert_to_tensor(self._pipeline.serial, tf.int64)
-        with tf.init_scope():
-            route = self._shards.choose()
-        return DistributedIterator(*self._open(route), serial, self, route)
+        return DistributedIterator.of(self, *self._route(tf.inside_function()))
 
-    def _open(self, route: str) -> tuple[Feed, list[Any]]:
+    def _route(self, in_graph: bool, name: str | None = None) -> tuple[str, Route]:
+        """Opens a route, by default the one that a new iterator takes. This may be a collective."""
         with tf.init_scope():
-            feed, datasets = self._routes[route]()
-        feed = self._feed if feed is self._shards.feed else feed
+            name = name or self._shards.choose(in_graph)
+            route = self._routes[name]()
+        if self._is_uncut and isinstance(route.feed, GlobalBatches):
+            is_own = route.feed is self._shards.feed
+            route = route._replace(feed=self._feed if is_own else route.feed.uncut())
+        return name, route
+
+    def _iterators(self, route: Route) -> list[Any]:
         if self._prefetches_to_cards and tf.executing_eagerly():
-            return feed, feed.card_iterators(datasets)
-        return feed, list(map(iter, datasets))
+            return route.feed.card_iterators(route.datasets)
+        return list(map(iter, route.datasets))
 
     def __tf_tracing_type__(self, context: Any) -> tf.types.experimental.TraceType:
-        """Like datasets share a trace, unless the workers must first agree on how to read one."""
-        if set(self._routes) != {PLAIN} or self._shards.choose is not shard_policy.Shards.choose:
-            return _tf.default_types.Weakref(weakref.ref(self))
-        specs = map(tf.type_spec_from_value, self._routes[PLAIN]()[1])
-        return DistributedDatasetSpec(_Argument, self._feed, specs)
+        """Datasets with the same kind of element and feed share a trace."""
+        _, route = self._route(in_graph=True)
+        specs = map(tf.type_spec_from_value, route.datasets)
+        return DistributedDatasetSpec(_Argument, route.feed, specs)
 
     def _components(self) -> Components:
         numbers = (tf.convert_to_tensor(n, tf.int64) for n in (self._pipeline.serial, self._steps))
-        return Components(tuple(self._routes[PLAIN]()[1]), *numbers)
+        return Components(tuple(self._route(in_graph=True)[1].datasets), *numbers)
 
     def _uncut(self) -> "DistributedDataset | None":
-        """Returns the same steps as whole batches, or None if each worker has only its rows."""
-        if not isinstance(self._feed, GlobalBatches):
+        """Returns the same steps as whole batches, or None if each worker has only its rows.
+
+        This may be a collective.
+        """
+        divided = self._shards.divided
+        feed = divided.feed if divided is not None and divided.is_used(False) else self._feed
+        if not isinstance(feed, GlobalBatches):
             return None
         uncut = copy.copy(self)
-        uncut._feed = self._feed.uncut()
+        uncut._feed, uncut._is_uncut = cast(GlobalBatches, self._feed).uncut(), True
         return uncut
 
     def prefetch_to_devices(self) -> "DistributedDataset":
@@ -128,7 +135,9 @@ class _Argument(DistributedDataset, _tf.composite_tensor.CompositeTensor):
         def refuse(_: _Transform) -> NoReturn:
             raise TypeError("Call map or prefetch before passing the dataset to a tf.function.")
 
-        shards = shard_policy.Shards(feed, parts.steps, {PLAIN: lambda: (feed, parts.datasets)})
+        shards = shard_policy.Shards(
+            feed, parts.steps, {PLAIN: lambda: Route(feed, parts.datasets)}
+        )
         super().__init__(shards, cast(Pipeline, parts), refuse)  # Only its serial is read.
 
     @property

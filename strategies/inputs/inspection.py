@@ -1,18 +1,18 @@
 """What can be learnt about a tf.data pipeline by looking at its stages."""
 
+import copy
 import functools
 import itertools
 import os
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from strategies.inputs import stages
-from strategies.inputs.agreement import file_keys
 from tfdist_values import _tf
 
 # Stages whose meaning does not change when each worker runs them on its own files.
@@ -35,8 +35,15 @@ class Pipeline:
         self.serial = next(_serials)
         self.sources_compared = False
         self.has_file_cache = any(map(stages.cache_file, stages.walk(dataset)))
-        self.on_step: Callable[[bool], None] = lambda has_data: None
+        self.on_step: Callable[[int], None] = lambda mark: None
         _by_serial[self.serial] = self
+
+    def reporting_to(self, on_step: Callable[[int], None]) -> "Pipeline":
+        """Returns a copy for one iterator, whose feed calls `on_step` with each batch's mark."""
+        result = copy.copy(self)
+        result.serial, result.on_step = next(_serials), on_step
+        _by_serial[result.serial] = result
+        return result
 
     @staticmethod
     def find(serial: int) -> "Pipeline":
@@ -116,6 +123,15 @@ class Pipeline:
 @functools.cache
 def _blank() -> Pipeline:
     return Pipeline(tf.data.Dataset.range(0))
+
+
+def file_keys(names: Sequence[bytes]) -> list[str]:
+    """Returns the shortest ends of the paths that tell them apart, as each root may differ."""
+    paths = [os.path.normpath(os.fsdecode(name)).split(os.sep) for name in names]
+    distinct, depth = len(set(map(tuple, paths))), 1
+    while len({tuple(path[-depth:]) for path in paths}) < distinct:
+        depth += 1
+    return ["/".join(path[-depth:]) for path in paths]
 
 
 def names_digest(names: list[bytes]) -> int:

@@ -2,17 +2,20 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from strategies.inputs import card_prefetch, closing
-from strategies.inputs.shard_policy import PLAIN
-from strategies.inputs.sharding import Feed
+from strategies.inputs.shard_policy import DIVIDED, PLAIN
+from strategies.inputs.sharding import Feed, GlobalBatches, Route
 from strategies.inputs.specs import DistributedIteratorSpec
 from strategies.runtime import timeline
 from tfdist_values import _tf
+
+_FEW = 100  # For so many steps, a loop in Python is quicker than tracing one.
 
 
 class DistributedIterator(
@@ -22,24 +25,65 @@ class DistributedIterator(
 
     _steps_left = -1  # Negative if that is not known.
     _last: Any = None  # Each local replica's leaves of the last step that was read eagerly.
+    _owner: Any = None  # The distributed dataset, unless this has passed through a `tf.function`.
+    _cursor: Any = None
+    _position: "_Position | None" = None
+    _route = PLAIN
     _python_is_ending = staticmethod(sys.is_finalizing)  # By then, a module's names may be None.
 
-    def __init__(
-        self,
-        feed: Feed,
-        iterators: Sequence[Any],
-        serial: tf.Tensor,
-        owner: Any = None,
-        route: str = PLAIN,
-    ) -> None:
-        self._feed, self._serial = feed, serial
-        self._owner = owner  # Keeps alive what `serial` refers to.
-        if owner is not None and not tf.is_tensor(owner.cardinality):
+    def __init__(self, feed: Feed, iterators: Sequence[Any], serial: tf.Tensor) -> None:
+        self._feed, self._iterators, self._serial = feed, tuple(iterators), serial
+
+    @classmethod
+    def of(cls, owner: Any, name: str, route: Route) -> "DistributedIterator":
+        """Returns an iterator that reads one of a distributed dataset's routes."""
+        self = cls(route.feed, (), None)
+        self._owner = owner  # Keeps alive what `_serial` refers to.
+        self._read_from(name, route)
+        if not tf.is_tensor(owner.cardinality):
             self._steps_left = owner.cardinality
-        self._iterators, self._route = tuple(iterators), route
+        return self
+
+    def _read_from(self, name: str, route: Route) -> None:
+        self._feed, self._cursor, self._route = route.feed, route.cursor, name
+        self._iterators = tuple(self._owner._iterators(route))
+        pipeline = self._owner._pipeline if route.cursor is None else route.cursor.pipeline
+        self._serial = tf.convert_to_tensor(pipeline.serial, tf.int64)
+        if route.cursor is not None:
+            with tf.init_scope():
+                route.cursor.count_passes()
+
+    def _go_on_from(self, route: Route) -> None:
+        """Reads other datasets of the same route."""
+        self._read_from(self._route, route._replace(feed=self._feed))
+        self._steps_left = -1
+
+    def _skip(self, count: int, is_abandoned: bool = False) -> None:
+        """Drops the next steps as quickly as the route allows. This is a collective.
+
+        Args:
+            count: How many.
+            is_abandoned: Whether no more will be read, so that only the shuffles need to move on.
+        """
+        if self._cursor is not None and is_abandoned:
+            self._cursor.run_tickets(count)
+        elif self._cursor is not None:
+            self._go_on_from(self._cursor.skipping(count))
+        else:
+            is_alike = isinstance(self._feed, GlobalBatches)  # Then no worker needs to ask another.
+            if is_alike and count > _FEW and not card_prefetch.is_among(self._iterators):
+                _drain(self._iterators[0], count - 1)
+                count, self._steps_left = 1, -1
+            for _ in range(count):
+                if not self._read()[0]:
+                    break
 
     def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         card_prefetch.refuse(self._iterators, "checkpointed")
+        if self._route == DIVIDED:
+            if self._position is None:
+                self._position = _Position(self)
+            return {f"{DIVIDED}_position": self._position}
         return {f"{self._route}_{i}": iterator for i, iterator in enumerate(self._iterators)}
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -47,16 +91,17 @@ class DistributedIterator(
         card_prefetch.refuse(self._iterators, "checkpointed")
         route = name.rpartition("_")[0]
         if route != self._route and self._owner is not None and route in self._owner._routes:
-            self._feed, iterators = self._owner._open(route)
-            self._iterators, self._route = tuple(iterators), route
+            self._read_from(*self._owner._route(False, route))
             self._steps_left = -1
         return self._trackable_children().get(name)
 
     def __del__(self) -> None:
-        """A pipeline that has not ended may still be running the user's code, so it closes here."""
-        if self._steps_left == 0 and not self._python_is_ending():
+        """An unfinished pipeline closes here if it may hold a generator or a cache's lock."""
+        has_ended, cursor = self._steps_left == 0, self._cursor
+        may_linger = has_ended or (cursor is not None and not cursor.pipeline.has_file_cache)
+        if may_linger and not self._python_is_ending():
             last_references, self.__dict__ = self.__dict__, {}
-            closing.drop(last_references)
+            closing.drop(last_references, has_ended)
 
     @property
     def element_spec(self) -> Any:
@@ -127,6 +172,35 @@ class DistributedIterator(
                 (self._steps_left - 1, slices) if has_value else (0, None)
             )
         return has_value, slices
+
+
+class _Position(tf.train.experimental.PythonState):
+    """The checkpoint of a rewritten pipeline. It is the same on any number of workers."""
+
+    def __init__(self, iterator: DistributedIterator) -> None:
+        self._iterator = weakref.proxy(iterator)
+
+    def serialize(self) -> str:
+        return self._iterator._cursor.encode()
+
+    def deserialize(self, string_value: str | bytes) -> None:
+        with tf.init_scope():
+            self._iterator._go_on_from(self._iterator._owner._shards.divided.restore(string_value))
+
+
+def _drain(iterator: Any, count: int) -> None:
+    """Takes up to `count` elements of a feed's pipeline in a graph, and stops at a filler."""
+
+    @tf.function(autograph=False)
+    def drain() -> None:
+        tf.while_loop(
+            lambda index, is_data: is_data & (index < count),
+            lambda index, _: (index + 1, iterator.get_next()[0]),
+            (tf.constant(0, tf.int64), True),
+            parallel_iterations=1,
+        )
+
+    drain()
 
 
 def _as_optional(has_value: tf.Tensor, value: Any, spec: Any) -> tf.experimental.Optional:

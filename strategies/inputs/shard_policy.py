@@ -10,21 +10,21 @@ import tensorflow as tf
 
 from strategies.collectives.communicator import Communicator
 from strategies.collectives.host import Workers
-from strategies.inputs import agreement, sharding, stages
 from strategies.inputs import batch_spec as batches
+from strategies.inputs import sharding, stages
 from strategies.inputs.batch_spec import Layout
-from strategies.inputs.inspection import Pipeline, names_digest, sharded
-from strategies.inputs.plan import Division, IndivisibleError, Plan, make_plan
-from strategies.inputs.record_sharding import JoinedBatches, OwnSlices
-from strategies.inputs.records import Records, own_cache
-from strategies.inputs.sharding import Feed, GlobalBatches, ReplicaBatches
+from strategies.inputs.division import DividedInput, warn_undivided
+from strategies.inputs.inspection import Pipeline, file_keys, names_digest, sharded
+from strategies.inputs.rewriting import copies
+from strategies.inputs.sharding import Feed, GlobalBatches, ReplicaBatches, Route
 from strategies.runtime.logs import logger
+from tfdist_values import _tf
 
 _Policy = tf.data.experimental.AutoShardPolicy
-Route = tuple[Feed, Sequence[tf.data.Dataset]]
 
 # The names of routes. Iterator checkpoints hold them, so they must not change.
-PLAIN, _RECORDS, _UNDIVIDED, _IDLE = "iterator", "records", "undivided", "idle"
+PLAIN, DIVIDED = "iterator", "divided"
+_RECORDS, _UNDIVIDED, _IDLE = "records", "undivided", "idle"
 
 
 @dataclasses.dataclass
@@ -35,13 +35,16 @@ class Shards:
         feed: What turns the pipeline's elements into steps.
         steps: Their number, or tf.data's constant for an infinite or unknown number.
         routes: By name, what makes each version of the pipeline that an iterator may read.
-        choose: Names the route for a new iterator. It may be a collective.
+        choose: Names the route for a new iterator, given whether a graph makes that. It may be a
+            collective.
+        divided: What rewrites the pipeline, if the policy allows that.
     """
 
     feed: Feed
     steps: int
     routes: dict[str, Callable[[], Route]]
-    choose: Callable[[], str] = lambda: PLAIN
+    choose: Callable[[bool], str] = lambda in_graph: PLAIN
+    divided: DividedInput | None = None
 
 
 def divide(
@@ -50,9 +53,11 @@ def divide(
     """Follows the dataset's `auto_shard_policy`. This makes no exchange."""
     Layout(dataset.element_spec).require_rows()
     workers = communicator.workers
+    policy = dataset.options().experimental_distribute.auto_shard_policy
+    if policy == _Policy.AUTO and isinstance(dataset._variant_tensor, _tf.ops.EagerTensor):
+        return _by_row(dataset, pipeline, communicator, options)
     if workers.size == 1:
         return _everything(dataset, communicator, options)
-    policy = dataset.options().experimental_distribute.auto_shard_policy
     if policy == _Policy.OFF:
         return _own(dataset, 0, communicator, options)
     if policy == _Policy.HINT:
@@ -60,28 +65,14 @@ def divide(
         return _own(shard, 0, communicator, options)
     if policy == _Policy.FILE:
         return _by_file(dataset, pipeline, communicator, options)
-    try:
-        plan = make_plan(dataset) if policy == _Policy.AUTO else None
-    except IndivisibleError as error:
-        _warn_undivided(str(error))
-        plan = None
-    if plan is None:
-        shards = _everything(dataset, communicator, options)
-    else:
-        if reason := plan.why_undivided():
-            _warn_undivided(reason)
-        shards = _by_record(plan, Records(plan, pipeline, communicator), communicator, options)
-    if policy == _Policy.AUTO:
-        _add_file_route(shards, dataset, pipeline, communicator, options)
-    return shards
+    return _everything(dataset, communicator, options)
 
 
 def prepared(
     feed: Feed, leaves: Sequence[tf.data.Dataset], mark: int | None, options: Any
 ) -> Route:
-    placed = options.experimental_place_dataset_on_device
-    feed.to_device = options.experimental_fetch_to_device or placed
-    return feed, [feed.prepare(dataset, mark, _buffer(feed, options)) for dataset in leaves]
+    feed.place(options)
+    return Route(feed, [feed.prepare(each, mark, feed.buffer(options)) for each in leaves])
 
 
 def cardinality(dataset: tf.data.Dataset) -> int:
@@ -89,41 +80,73 @@ def cardinality(dataset: tf.data.Dataset) -> int:
     return int(tf.data.UNKNOWN_CARDINALITY if known is None else known)
 
 
-def _retyped(dataset: tf.data.Dataset, spec: Any) -> tf.data.Dataset:
-    return tf.data.experimental.from_variant(tf.data.experimental.to_variant(dataset), spec)
+def _everything(
+    dataset: tf.data.Dataset,
+    communicator: Communicator,
+    options: Any,
+    to_run: Callable[[], tf.data.Dataset] | None = None,
+) -> Shards:
+    """Every worker runs the whole pipeline, but only the chief while that would write files.
 
-
-def _buffer(feed: Feed, options: Any) -> int:
-    each = len(feed._communicator.devices) if isinstance(feed, ReplicaBatches) else 1
-    return each * options.experimental_per_replica_buffer_size
-
-
-@functools.cache
-def _warn_undivided(reason: str) -> None:
-    logger.warning(
-        "Every worker parses all of a dataset's records, because %s. The batches are those of one "
-        "device. To parse less, move that stage or set auto_shard_policy to FILE. DATA silences "
-        "this.",
-        reason,
-    )
-
-
-def _everything(dataset: tf.data.Dataset, communicator: Communicator, options: Any) -> Shards:
-    """Every worker runs the whole pipeline, but only the chief while that would write files."""
+    If `to_run` is given, it is called for the first iterator, and returns a version of `dataset`.
+    """
     workers, layout = communicator.workers, Layout(dataset.element_spec)
     feed = GlobalBatches(communicator, layout)
-    route = prepared(feed, [layout.flatten(dataset)], None if workers.size > 1 else 0, options)
-    shards = Shards(feed, cardinality(dataset), {PLAIN: lambda: route})
-    found = list(stages.walk(dataset)) if workers.index > 0 else []
+    feed.place(options)
+
+    @functools.cache
+    def plain() -> Route:
+        leaves = layout.flatten(to_run() if to_run else dataset)
+        return prepared(feed, [leaves], None if workers.size > 1 else 0, options)
+
+    @functools.cache
+    def idle() -> Route:
+        fillers = sharding.padded(None, sharding.IDLE, layout.specs, 1)
+        # A filler's own shapes are narrower.
+        return Route(feed, [sharding.retyped(fillers, plain().datasets[0].element_spec)])
+
+    if to_run is None:
+        plain()  # A dataset that a graph has made can only be extended in that graph.
+    shards = Shards(feed, cardinality(dataset), {PLAIN: plain})
+    found = stages.walk(dataset) if workers.index > 0 else []
     caches = list(filter(None, map(stages.cache_file, found)))
     has_snapshot = "Snapshot" in map(stages.kind, found)
     if caches or has_snapshot:
-        fillers = sharding.padded(None, sharding.IDLE, layout.specs, 1)
-        idle = _retyped(fillers, route[1][0].element_spec)  # A filler's own shapes are narrower.
-        shards.routes[_IDLE] = lambda: (feed, [idle])
-        shards.choose = lambda: (
+        shards.routes[_IDLE] = idle
+        shards.choose = lambda in_graph: (
             PLAIN if all(map(stages.is_filled, caches)) and not has_snapshot else _IDLE
         )
+    return shards
+
+
+def _by_row(
+    dataset: tf.data.Dataset, pipeline: Pipeline, communicator: Communicator, options: Any
+) -> Shards:
+    """Each row is loaded on one worker, if the first iterator finds that the pipeline allows it."""
+    divided = DividedInput(dataset, pipeline, communicator, options)
+    shards = _everything(dataset, communicator, options, divided.whole)
+    shards.divided, choose_whole, whole = divided, shards.choose, PLAIN
+    shards.routes |= {DIVIDED: divided.open, _RECORDS: divided.open_as_released}
+    workers = communicator.workers
+    if workers.size > 1 and len(names := pipeline.file_names() or []) >= workers.size:
+        # Iterator checkpoints of commit c8a08e0 have that name for a division by file.
+        whole, plain = _UNDIVIDED, shards.routes[PLAIN]
+
+        def by_file() -> Route:
+            try:
+                shard = sharded(dataset, _Policy.FILE, workers.size, workers.index)
+            except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError):
+                return plain()
+            return _own(shard, names_digest(names), communicator, options).routes[PLAIN]()
+
+        shards.routes |= {_UNDIVIDED: plain, PLAIN: by_file}
+
+    def choose(in_graph: bool) -> str:
+        if divided.is_used(in_graph):
+            return DIVIDED
+        return _IDLE if choose_whole(in_graph) == _IDLE else whole
+
+    shards.choose = choose
     return shards
 
 
@@ -147,14 +170,14 @@ def _by_file(
             "it reads. Use AUTO or DATA."
         )
     if len(names) < workers.size:
-        _warn_undivided(f"it has {len(names)} file(s) for {workers.size} workers")
+        warn_undivided(workers, f"it has {len(names)} file(s) for {workers.size} workers")
         return _everything(dataset, communicator, options)
     shard = sharded(_with_own_caches(dataset, workers), _Policy.FILE, workers.size, workers.index)
     shards = _own(shard, names_digest(names), communicator, options)
 
     @functools.cache
-    def choose() -> str:
-        keys = agreement.file_keys(pipeline.listed_files())
+    def compare_lists() -> str:
+        keys = file_keys(pipeline.listed_files())
         digests = workers.gather_json(
             "the start of a list of files", zlib.crc32(ascii(keys).encode())
         )
@@ -163,65 +186,8 @@ def _by_file(
                 raise sharding.unlike_lists(worker)
         return PLAIN
 
-    shards.choose = choose
+    shards.choose = lambda in_graph: compare_lists()
     return shards
-
-
-def _by_record(plan: Plan, records: Records, communicator: Communicator, options: Any) -> Shards:
-    whole = [*plan.common, *plan.divided, *plan.final][-1]
-    layout, count = Layout(whole.element_spec), communicator.num_replicas
-    feed: Feed
-    if plan.division is Division.SLICES:
-        rows = layout.specs[0].shape[0] if layout.specs[0].shape.rank else None
-        each = rows // count if rows is not None and rows % count == 0 else None
-        layout = Layout(layout.nest([batches.with_rows(spec, each) for spec in layout.specs]))
-        feed, mark = (
-            OwnSlices(communicator, layout, endless=each is not None),
-            communicator.first_replica,
-        )
-    else:
-        feed = JoinedBatches(communicator, layout, records.layout, plan.final)
-        mark = communicator.workers.index
-    feed.to_device = options.experimental_fetch_to_device
-
-    @functools.lru_cache(maxsize=1)
-    def route(elements: tf.data.Dataset) -> Route:
-        if isinstance(feed, OwnSlices):  # Only here is it known whether the slices have one size.
-            elements = _retyped(elements, (*elements.element_spec[:2], feed._specs))
-        specs = elements.element_spec[2]
-        # The user's own prefetch now holds unparsed records, so this one is a step longer.
-        return feed, [sharding.padded(elements, mark, specs, 2 * _buffer(feed, options))]
-
-    steps = cardinality([*plan.common, *plan.divided][-1])
-    return Shards(feed, steps, {_RECORDS: lambda: route(records.dataset())}, lambda: _RECORDS)
-
-
-def _add_file_route(
-    shards: Shards,
-    dataset: tf.data.Dataset,
-    pipeline: Pipeline,
-    communicator: Communicator,
-    options: Any,
-) -> None:
-    """Adds the route for iterator checkpoints from versions in which AUTO divided files."""
-    workers, names = communicator.workers, pipeline.file_names()
-    if names is None or len(names) < workers.size:
-        shards.routes.setdefault(
-            PLAIN, lambda: _everything(dataset, communicator, options).routes[PLAIN]()
-        )
-        return
-
-    def by_file() -> Route:
-        try:
-            shard = sharded(dataset, _Policy.FILE, workers.size, workers.index)
-        except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError):
-            return _everything(dataset, communicator, options).routes[PLAIN]()
-        return _own(shard, names_digest(names), communicator, options).routes[PLAIN]()
-
-    if PLAIN in shards.routes:
-        choose, shards.routes[_UNDIVIDED] = shards.choose, shards.routes[PLAIN]
-        shards.choose = lambda: _IDLE if choose() == _IDLE else _UNDIVIDED
-    shards.routes[PLAIN] = by_file
 
 
 def _with_own_caches(dataset: tf.data.Dataset, workers: Workers) -> tf.data.Dataset:
@@ -230,7 +196,7 @@ def _with_own_caches(dataset: tf.data.Dataset, workers: Workers) -> tf.data.Data
     first = next((i for i, stage in enumerate(chain) if stages.cache_file(stage)), len(chain))
     if first == len(chain):
         return dataset
-    if unknown := {stages.kind(stage) for stage in chain[first:]} - stages.REPEATABLE:
+    if unknown := {stages.kind(stage) for stage in chain[first:] if not copies.can_copy(stage)}:
         logger.warning(
             "The cache %s cannot be renamed for each worker, as a %s stage follows it. Each "
             "worker must name a file of its own, or rows will be repeated.",
@@ -241,10 +207,8 @@ def _with_own_caches(dataset: tf.data.Dataset, workers: Workers) -> tf.data.Data
     dataset = chain[first - 1]
     for stage in chain[first:]:
         path = stages.cache_file(stage)
-        changes = (
-            {"filename": own_cache(f"{path}.shard", workers.index, workers.size)} if path else {}
-        )
-        dataset = stages.repeat_on(dataset, stage, **changes)
+        own = tf.constant(stages.own_cache(f"{path}.shard", workers.index, workers.size))
+        dataset = copies.copy(stage, [dataset], **({"filename": own} if path else {}))
     return dataset
 
 

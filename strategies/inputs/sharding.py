@@ -7,7 +7,7 @@ always take a step's input and learn from the others whether there is a step at 
 import abc
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -19,7 +19,7 @@ from strategies.inputs import card_prefetch, replica_rows
 from strategies.inputs.batch_spec import Layout
 from strategies.inputs.inspection import Pipeline
 from strategies.runtime.logs import logger
-from tfdist_values import PerReplica, PerReplicaSpec
+from tfdist_values import PerReplica, PerReplicaSpec, _tf
 
 OWN_DATA = (
     "Give every worker the same data. If each is meant to have its own, set the dataset's "
@@ -39,11 +39,30 @@ def padded(elements: tf.data.Dataset | None, mark: int, specs: Any, buffer: int)
     return (fillers if elements is None else elements.concatenate(fillers)).prefetch(buffer)
 
 
+def retyped(dataset: tf.data.Dataset, spec: Any) -> tf.data.Dataset:
+    """Returns a dataset that states other shapes for the same elements."""
+    return _tf.dataset_ops._RestructuredDataset(dataset, spec)
+
+
 def unlike_lists(worker: int) -> ValueError:
     return ValueError(
         f"worker 0 and worker {worker} list different files, or in another order, so they cannot "
         f"divide them. Sort the names. {OWN_DATA}"
     )
+
+
+class Route(NamedTuple):
+    """What one iterator reads.
+
+    Attributes:
+        feed: What turns the elements into steps.
+        datasets: One for the worker, or one for each of its replicas.
+        cursor: If the pipeline has been rewritten, the `division.Cursor` of this pass over it.
+    """
+
+    feed: "Feed"
+    datasets: Sequence[tf.data.Dataset]
+    cursor: Any = None
 
 
 class Feed(abc.ABC):
@@ -63,6 +82,15 @@ class Feed(abc.ABC):
 
     def _identity(self) -> tuple[Any, ...]:
         return (self._communicator, self._specs, repr(self.layout.structure), self.to_device)
+
+    def place(self, options: tf.distribute.InputOptions) -> None:
+        placed = options.experimental_place_dataset_on_device
+        self.to_device = options.experimental_fetch_to_device or placed
+
+    def buffer(self, options: tf.distribute.InputOptions) -> int:
+        """Returns how many elements to prefetch."""
+        each = len(self._communicator.devices) if isinstance(self, ReplicaBatches) else 1
+        return each * options.experimental_per_replica_buffer_size
 
     def prepare(self, leaves: tf.data.Dataset, mark: int | None, buffer: int) -> tf.data.Dataset:
         """Returns (is data, mark, leaves) for ever. With no `mark`, it is their fingerprint."""

@@ -80,18 +80,14 @@ def predict(original: Wrapper, self: keras.Model, x: Any, *args: Any, **kwargs: 
     workers = workers_of(self)
     if workers is None:
         return original(self, x, *args, **kwargs)
-    if isinstance(x, tf.data.Dataset):  # Any other policy would return the rows in another order.
-        options = tf.data.Options()
-        options.experimental_distribute.auto_shard_policy = (
-            tf.data.experimental.AutoShardPolicy.DATA
-        )
+    policies = tf.data.experimental.AutoShardPolicy
+    is_dataset = isinstance(x, tf.data.Dataset)
+    if is_dataset and x.options().experimental_distribute.auto_shard_policy != policies.AUTO:
+        options = tf.data.Options()  # The other policies would return the rows in another order.
+        options.experimental_distribute.auto_shard_policy = policies.DATA
         x = x.with_options(options)
     call = inspect.signature(original).bind(self, x, *args, **kwargs)
-    own_batches = isinstance(x, DistributedDataset) and x._uncut() is None
-    with (
-        _started(workers, self, call, "predict"),
-        steps.predicting(self, own_batches),
-    ):
+    with _started(workers, self, call, "predict"), steps.predicting(self):
         return original(self, x, *args, **kwargs)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from strategies.collectives.flags import Flags
 from strategies.inputs import dataset as inputs
-from strategies.keras_support import alone
+from strategies.keras_support import alone, py_dataset
 from strategies.runtime.patching import TemporaryPatches, Wrapper
 from tfdist_values import _tf
 
@@ -33,9 +33,13 @@ def create(original: Wrapper, self: Any, *args: Any, **kwargs: Any) -> None:
     elif self._num_batches:  # Keras never reads past the end, so iterators would not learn of it.
         shared._steps = self._num_batches
     is_divided = shared._feed._communicator.num_replicas > 1
-    dataset = (shared._uncut() or shared) if is_divided else shared
-    is_read_eagerly = is_divided and self.steps_per_execution == 1
-    self._distributed_dataset = dataset._with_card_prefetch(is_read_eagerly)
+    may_take_turns = hasattr(adapter, "py_dataset") and shared._feed.workers.size > 1
+    if may_take_turns and (in_turn := py_dataset.loaded_in_turn(adapter, shared)) is not None:
+        self._distributed_dataset = in_turn
+    else:
+        dataset = (shared._uncut() or shared) if is_divided else shared
+        is_read_eagerly = is_divided and self.steps_per_execution == 1
+        self._distributed_dataset = dataset._with_card_prefetch(is_read_eagerly)
     if shared._feed.workers.size > 1:
         # Weakly, as a cycle would keep its pipeline running until the next collection.
         epochs, flags = weakref.ref(self), shared._feed.workers.flags

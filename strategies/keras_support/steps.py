@@ -148,11 +148,13 @@ class _PredictFunction(_ModelStep):
 
     def __init__(self, model: keras.Model) -> None:
         super().__init__(model, model.predict_step, results_on_host=False)
-        self.in_predict = self.own_batches = False
+        self.in_predict = False
 
     def __call__(self, batches: list[Any]) -> Any:
         with contextlib.nullcontext() if self.in_predict else alone.working_alone():
-            run = self._on_own_rows if self.own_batches else self._on_whole
+            leaves = map(replica_rows.as_per_replica, tf.nest.flatten(batches))
+            is_own = any(isinstance(leaf, PerReplica) for leaf in leaves)
+            run = self._on_own_rows if is_own else self._on_whole
             outputs = list(map(self._on_alone if alone.is_alone() else run, batches))
         return outputs[0] if len(outputs) == 1 else keras.tree.map_structure(_joined, *outputs)
 
@@ -175,12 +177,12 @@ def make_predict_function(original: Wrapper, self: keras.Model, force: bool = Fa
     return self.predict_function
 
 
-def predicting(model: keras.Model, own_batches: bool) -> contextlib.AbstractContextManager[None]:
-    """Tells the model's predict function that `predict` runs, and what batches it will get."""
+def predicting(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """Tells the model's predict function that `predict` runs."""
     predict = model.make_predict_function() if _is_distributed(model) else None
     if not isinstance(predict, _PredictFunction):
         return contextlib.nullcontext()
-    return setting(predict, in_predict=True, own_batches=own_batches)
+    return setting(predict, in_predict=True)
 
 
 def random_states(model: keras.Model) -> dict[str, Any]:

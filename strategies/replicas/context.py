@@ -182,8 +182,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
     def all_to_all(self, value: Any, split_axis: int = 0, concat_axis: int = 0) -> Any:
         """Sends part i of each dense tensor in a nest to replica i, which joins what it receives.
 
-        Parts are cut as by `reduce_scatter`. It is differentiable. Every replica receives all
-        parts, so it moves as many bytes as `all_gather`.
+        Parts are cut as by `reduce_scatter`. It is differentiable.
         """
         tensors = self._as_tensors(value)
         if self.view is None and self.count > 1:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import tensorflow as tf
 
 from strategies.collectives import request
+from strategies.collectives.rules import Rule
 from strategies.replicas import gradients
 
 if TYPE_CHECKING:
@@ -33,12 +34,36 @@ def reduce_scatter(replica: "ReplicaContext", op: str, tensor: tf.Tensor, axis: 
 
 
 def all_to_all(
-    replica: "ReplicaContext", tensor: tf.Tensor, split_axis: int, concat_axis: int
+    replica: "ReplicaContext",
+    tensor: tf.Tensor,
+    split_axis: int,
+    concat_axis: int,
+    lengths: tf.Tensor | None = None,
+    name: str = "all_to_all",
 ) -> tf.Tensor:
-    parts = tf.split(
-        tensor, _lengths(tf.shape(tensor)[split_axis], replica.count), split_axis, replica.count
-    )
-    return replica.gather(parts, concat_axis, name="all_to_all")[replica.global_index]
+    """Cuts a tensor into parts of `lengths`, by default nearly equal, and sends one to each."""
+    if lengths is None:
+        lengths = _lengths(tf.shape(tensor)[split_axis], replica.count)
+    counts = replica.communicator.replicas_by_worker
+    workers = [worker for worker, count in enumerate(counts) for _ in range(count)]
+    exchange = request.Request(f"{name} from axis {split_axis} to {concat_axis}")
+    for worker, part in zip(
+        workers, tf.split(tensor, lengths, split_axis, replica.count), strict=True
+    ):
+        length = tf.shape(part)[concat_axis][None]
+        exchange.add(
+            lambda *pieces: pieces,
+            (part, Rule("CONCAT", concat_axis, worker)),
+            (length, Rule("CONCAT", 0, worker)),
+        )
+    joined, received = replica.exchange(exchange)[replica.global_index]
+    name = replica.gradient_name(name)
+
+    def backward(upstream: list[tf.Tensor]) -> list[tf.Tensor]:
+        context = replica.for_gradient()
+        return [all_to_all(context, upstream[0], concat_axis, split_axis, received, name)]
+
+    return gradients.attach(replica.backward_order, [tensor], [joined], backward)[0]
 
 
 def _lengths(length: tf.Tensor, count: int) -> tf.Tensor:

@@ -1,6 +1,6 @@
 """What a transport between workers must offer. Everything above this is written once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -39,6 +39,9 @@ class Transport(Protocol):
 
     def broadcast(self, data: np.ndarray, root: int) -> np.ndarray:
         """Returns the root's bytes. The others give an array of that length to be overwritten."""
+
+    def all_to_all(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Sends each worker its part, which is any number of bytes. Returns what each has sent."""
 
     def interrupt(self, error: Exception) -> None:
         """Makes the call in progress, and every later one, raise."""

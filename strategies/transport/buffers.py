@@ -103,3 +103,9 @@ def _trim(now: int, free_limit: int) -> None:
         free_limit -= 0 if block.lease() else block.memory.size
         if now - block.last_take < _MAX_IDLE_TAKES and (block.lease() or free_limit >= 0):
             _blocks.setdefault(block.memory.size, []).append(block)
+
+
+def rounded_up(size: int) -> int:
+    """Returns a multiple of 8 that is at most an eighth more, as TensorFlow records every size."""
+    step = 1 << max(size.bit_length() - 4, 3)
+    return -(-size // step) * step

@@ -2,12 +2,13 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from strategies.transport import buffers, grpc_start
+from strategies.transport.base import gather_numbers
 from tfdist_values import _tf
 
 _GROUP_KEY = 0x74666400
@@ -113,6 +114,27 @@ class GrpcTransport:
                     )
                     part[:] = received._numpy().view(np.uint8)[: part.size]
         return data
+
+    def all_to_all(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """TensorFlow's parts must be equal, so each is padded to the longest."""
+        sizes = np.array(gather_numbers(self.gather, *(part.size for part in parts)))
+        np.fill_diagonal(sizes, 0)
+        received = [np.empty(size, np.uint8) for size in sizes[:, self.index]]
+        for start in range(0, sizes.max(), _GATHER_BYTES):
+            width = buffers.rounded_up(min(int(sizes.max()) - start, _GATHER_BYTES))
+            rows = np.zeros((self.size, width), np.uint8)
+            for row, part in zip(rows, parts, strict=True):
+                row[: max(part.size - start, 0)] = part[start : start + width]
+            with self._on_host():
+                result = tf.raw_ops.CollectiveAllToAllV2(
+                    input=buffers.as_tensor(rows.view(np.int64)),
+                    ordering_token=[],
+                    **self._arguments("all_to_all", width),
+                )
+            for row, part in zip(result._numpy().view(np.uint8), received, strict=True):
+                part[start : start + width] = row[: max(part.size - start, 0)]
+        received[self.index] = parts[self.index]
+        return received
 
     def interrupt(self, error: Exception) -> None:
         grpc_start.abort(error)

@@ -6,19 +6,21 @@ MPICH's crash the process when a peer on another host has died, so that it could
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 from mpi4py import MPI
 
-from strategies.transport import ring, trees
+from strategies.transport import buffers, ring, trees
 
 _RING_FROM_BYTES = 32 << 10  # For each rank.
-_BROADCAST_BYTES = 1 << 26  # Open MPI counts bytes in 32 bits.
+_MESSAGE_BYTES = 1 << 26  # Open MPI counts bytes in 32 bits.
 # Where ranks may not read each other's memory, as in many containers, data moves only while both
 # poll. A wait that slept before such a copy was through would take a hundred times as long.
 _SLOWEST_COPY = 500e6  # Bytes a second.
+
+_Messages = Sequence[tuple[np.ndarray, int]]
 
 
 class MpiTransport:
@@ -63,10 +65,28 @@ class MpiTransport:
             hops = (self.size - 1).bit_length()  # The last rank waits for all of them.
             self._swap(part, target, part, source, spin=hops * part.size / _SLOWEST_COPY)
 
-        for start in range(0, data.size, _BROADCAST_BYTES):
-            part = data[start : start + _BROADCAST_BYTES]
+        for start in range(0, data.size, _MESSAGE_BYTES):
+            part = data[start : start + _MESSAGE_BYTES]
             trees.broadcast(part, root, self.index, self.size, swap)
         return data
+
+    def all_to_all(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        others = [(self.index + distance) % self.size for distance in range(1, self.size)]
+        own = np.array([[part.size] for part in parts], np.int64)
+        sizes = np.zeros_like(own)
+        self._transfer([(own[i], i) for i in others], [(sizes[i], i) for i in others])
+        received = [buffers.take(int(size), np.uint8) for (size,) in sizes]
+        received[self.index] = parts[self.index]
+
+        def messages(arrays: Sequence[np.ndarray]) -> list[tuple[np.ndarray, int]]:
+            return [
+                (arrays[i][start : start + _MESSAGE_BYTES], i)
+                for i in others
+                for start in range(0, arrays[i].size, _MESSAGE_BYTES)
+            ]
+
+        self._transfer(messages(parts), messages(received))
+        return received
 
     def _pass_on(self, outgoing: np.ndarray, incoming: np.ndarray) -> None:
         self._swap(outgoing, (self.index + 1) % self.size, incoming, (self.index - 1) % self.size)
@@ -85,18 +105,24 @@ class MpiTransport:
         source: int | None,
         spin: float = 0.0,
     ) -> None:
-        """Implements `trees.Swap`.
+        """Implements `trees.Swap`."""
+        sends = [] if target is None else [(outgoing, target)]
+        self._transfer(sends, [] if source is None else [(incoming, source)], spin)
+
+    def _transfer(self, sends: _Messages, receives: _Messages, spin: float = 0.0) -> None:
+        """Sends arrays to ranks and fills others from ranks, all at once.
 
         It polls flat out for `spin` seconds, or as long as a copy could take, or 1 ms. After that
         it leaves the core to computation.
         """
-        relax_at = time.monotonic() + max(spin, incoming.nbytes / _SLOWEST_COPY, 0.001)
+        size = max(sum(array.nbytes for array, _ in each) for each in (sends, receives))
+        relax_at = time.monotonic() + max(spin, size / _SLOWEST_COPY, 0.001)
         requests = []
         try:
-            if source is not None:
-                requests.append(self._comm.Irecv([incoming, MPI.BYTE], source))
-            if target is not None:
-                requests.append(self._comm.Isend([outgoing, MPI.BYTE], target))
+            for array, source in receives:
+                requests.append(self._comm.Irecv([array, MPI.BYTE], source))
+            for array, target in sends:
+                requests.append(self._comm.Isend([array, MPI.BYTE], target))
             while not MPI.Request.Testall(requests):
                 if self._error is not None:
                     raise self._error
@@ -105,7 +131,7 @@ class MpiTransport:
                 else:
                     time.sleep(0.0002)
         except BaseException as error:
-            _abandoned.append((requests, outgoing, incoming))
+            _abandoned.append((requests, sends, receives))
             if isinstance(error, MPI.Exception):
                 raise tf.errors.UnavailableError(None, None, f"MPI says: {error}") from None
             raise

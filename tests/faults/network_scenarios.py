@@ -99,6 +99,11 @@ def moves_arrays():
             rows, root = rng.integers(0, 256, (count, size), "uint8"), position % count
             same(transport.gather(rows[ME]), rows, strict=True)
             same(transport.broadcast(rows[ME].copy(), root), rows[root], strict=True)
+        for longest in (0, 9, 300_000):
+            sizes = rng.integers(0, longest + 1, (count, count))
+            parts = [[rng.integers(0, 256, size, "uint8") for size in row] for row in sizes]
+            for received, row in zip(transport.all_to_all(parts[ME]), parts, strict=True):
+                same(received, row[ME], strict=True)
         # Rounding depends on the order of a sum, and all workers must still get the same bits.
         total = transport.sum(rng.normal(size=(count, 1000)).astype("float32")[ME])
         same(transport.gather(total.view(np.uint8)), [total.view(np.uint8)] * count)

@@ -102,6 +102,36 @@ class OneWorkerTest(ResumeTestCase):
                 self.fit(seed_arrays=False)
             self.assertIn("may skip or repeat rows", logs.output[0])
 
+    def test_skipped_rows_are_not_loaded(self):
+        loads = []
+
+        def load(ids):
+            noted = tf.numpy_function(lambda ids: loads.append(1) or ids, [ids], tf.float32)
+            return tf.ensure_shape(noted, [1])
+
+        def endless():
+            return programs.labelled(programs.rows().shuffle(9, seed=1).repeat().map(load))
+
+        self.stop("endless", x=endless(), steps_per_epoch=50, at=(3, 47))
+        loads.clear()
+        result = self.fit("endless", x=endless(), steps_per_epoch=50)
+        self.assertEqual(result["steps"], [[3, 48], [3, 49]])
+        self.assertLess(len(loads), 12 * programs.BATCH)  # The rest is prefetched.
+        alone = tf.distribute.get_strategy()
+        options = {"x": endless(), "steps_per_epoch": 50}
+        self.assert_like(result, programs.fit(alone, self.shared, "endless", **options))
+
+    @parameterized.parameters(False, True)
+    def test_validation_goes_on_with_its_rows(self, repeats):
+        def options():
+            held_out = programs.rows().shuffle(programs.ROWS, seed=2)
+            held_out = programs.labelled(held_out.repeat() if repeats else held_out)
+            return {"validation_data": held_out, "validation_steps": 2}
+
+        expected = programs.fit(tf.distribute.get_strategy(), self.shared, "shuffle", **options())
+        self.stop("shuffle", at=(2, 1), **options())
+        self.assert_like(self.fit("shuffle", **options()), expected)
+
     def test_without_a_replay_an_endless_input_starts_again(self):
         self.stop("endless", at=(2, 1))
         os.environ["TFDIST_REPLAY"] = "0"

@@ -1,7 +1,9 @@
 """A `fit` with `BackupAndRestore`: it resumes at the step, and backs up when it has to end."""
 
 import contextlib
+import functools
 import inspect
+import itertools
 import os
 import secrets
 import signal
@@ -15,11 +17,12 @@ import tensorflow as tf
 
 from strategies.collectives.host import Workers
 from strategies.health import reports
-from strategies.inputs import replay
 from strategies.inputs.dataset import DistributedDataset
+from strategies.inputs.rewriting import seeding
 from strategies.inputs.sharding import ReplicaBatches
 from strategies.keras_support.resume import backup, backup_state, checks, csv_logs
 from strategies.keras_support.resume.progress import Progress
+from strategies.keras_support.resume.validation import Validation
 from strategies.runtime import signals
 from strategies.runtime.logs import logger
 from strategies.runtime.patching import Wrapper, overridden, setting
@@ -51,7 +54,7 @@ def backed_up(workers: Workers, call: inspect.BoundArguments, given: list[Any]) 
                 "run": found.metadata.get("run", run["run"]),
                 "log_starts": found.metadata.get("log_starts", starts),
             }
-        call.arguments["x"] = _pinned(call.arguments.get("x"), run["run"], workers)
+        _seed_shuffles(call.arguments, run["run"], workers)
         if model.built:  # All must create the same variables, with or without a folder.
             backup_state.build_optimizers(model, found.state.get("trained", ()) if found else ())
             if found:
@@ -64,7 +67,7 @@ def backed_up(workers: Workers, call: inspect.BoundArguments, given: list[Any]) 
         progress = Progress(workers, model, given, run, found, are_alike)
         sigterm = signals.DeferredSigterm(flags.note_signal)
         stack.callback(sigterm.close)
-        stack.enter_context(progress.following())
+        stack.enter_context(progress.following(Validation(call)))
         due: list[Any] = []
         for callback in backups:
             stack.enter_context(overridden(callback, "_save_model", lambda _, c: due.append(c)))
@@ -99,23 +102,32 @@ def backed_up(workers: Workers, call: inspect.BoundArguments, given: list[Any]) 
             backup.delete(callback)
 
 
-def _pinned(x: Any, run: int, workers: Workers) -> Any:
-    """Returns the input with the run's own seeds in the shuffles that have none."""
-    if not isinstance(x, (tf.data.Dataset, DistributedDataset)):
-        return x
-    dataset = x._pipeline._dataset if isinstance(x, DistributedDataset) else x
-    # In a notebook, the run that is resumed has moved this very dataset's shuffles on.
-    anew, vars(dataset)[_READ_BY] = vars(dataset).get(_READ_BY) == run, run
-    is_own = dataset.options().experimental_distribute.auto_shard_policy == _Policy.OFF
-    is_own |= type(getattr(x, "_feed", None)) is ReplicaBatches
-    seeds = (run ^ zlib.crc32(b"%d %d" % (workers.index * is_own, i)) for i in range(1 << 16))
+def _seed_shuffles(arguments: dict[str, Any], run: int, workers: Workers) -> None:
+    """Puts the run's own seeds in the shuffles of a `fit`'s data that have none."""
+    given = {name: arguments.get(name) for name in ("x", "validation_data")}
+    plain = {name: x for name, x in given.items() if isinstance(x, tf.data.Dataset)}
+    shared = {name: x for name, x in given.items() if isinstance(x, DistributedDataset)}
+    datasets = plain | {name: x._pipeline._dataset for name, x in shared.items()}
+    # In a notebook, the run that is resumed has moved these very datasets' shuffles on.
+    anew = any(vars(dataset).get(_READ_BY) == run for dataset in datasets.values())
+    for dataset in datasets.values():
+        vars(dataset)[_READ_BY] = run
 
-    def pin(each: tf.data.Dataset) -> tf.data.Dataset:
-        return replay.pinned(each, next(seeds), anew)
+    def seeds(name: str) -> Iterator[int]:
+        policy = datasets[name].options().experimental_distribute.auto_shard_policy
+        is_own = policy == _Policy.OFF or type(getattr(given[name], "_feed", 0)) is ReplicaBatches
+        for index in itertools.count((name != "x") << 16):
+            yield run ^ zlib.crc32(b"%d %d" % (workers.index * is_own, index))
 
-    if not isinstance(x, DistributedDataset):
-        return pin(x)
-    return x if replay.pinned(dataset, run, anew) is dataset else x._transformed(pin)
+    def seed_each(own: Iterator[int], dataset: tf.data.Dataset) -> tf.data.Dataset:
+        return seeding.seeded([dataset], next(own), anew)[0]
+
+    if plain:  # Together, since they may share a shuffle.
+        seed = next(seeds(next(iter(plain))))
+        arguments.update(zip(plain, seeding.seeded([*plain.values()], seed, anew), strict=True))
+    for name, x in shared.items():
+        if seeding.seeded([datasets[name]], run, anew)[0] is not datasets[name]:
+            arguments[name] = x._transformed(functools.partial(seed_each, seeds(name)))
 
 
 def _loading(progress: Progress) -> Wrapper:

@@ -2,8 +2,7 @@
 
 import contextlib
 import itertools
-import math
-import time
+import threading
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -14,47 +13,40 @@ import tensorflow as tf
 from strategies.checkpoint import nests
 from strategies.cluster.environment import is_on
 from strategies.collectives.host import Workers
-from strategies.inputs import batch_spec, replay
-from strategies.inputs.iterator import DistributedIterator
-from strategies.inputs.record_sharding import OwnSlices
+from strategies.inputs import batch_spec
 from strategies.inputs.sharding import ReplicaBatches, WholeBatches
 from strategies.keras_support.resume import python_state
+from strategies.keras_support.resume.replay import Replay, seed_variables
+from strategies.keras_support.resume.validation import Validation
 from strategies.runtime.logs import logger
-from strategies.runtime.patching import setting
-from tfdist_values import select_replica
 
 _SLOW_SECONDS = 30
 
 
 class Position:
-    """Follows Keras's epoch iterator. A pass is the life of one iterator over the dataset.
-
-    A resumed run takes Keras's iterator through the same epochs, so that its counters, a
-    `PyDataset`'s hooks and the shuffles all move on. It reads in full only the pass in progress.
+    """Counts a `fit`'s steps, and keeps the random streams on which its input depends.
 
     Attributes:
         calls: How many calls of the train function this epoch has finished.
-        batch: The last batch that was read only to be passed over.
     """
 
-    def __init__(self, workers: Workers, epochs: Any, saved: dict[str, Any] | None) -> None:
+    def __init__(
+        self, workers: Workers, epochs: Any, validation: Validation, saved: dict[str, Any] | None
+    ) -> None:
         self._workers, self._epochs, self._saved = workers, epochs, saved
-        self._shared = epochs._distributed_dataset
-        self._source = getattr(epochs.data_adapter, "py_dataset", None)
-        self._needs = replay.needs(self._shared._pipeline._dataset)
-        self._seeds = replay.seed_variables(self._shared._pipeline._dataset)
-        self.calls, self.batch = 0, None
+        self._replay, self._validation = Replay(epochs), validation
+        self._own_seeds = seed_variables(self._replay.shared._pipeline._dataset)
+        self._seeds = self._own_seeds + validation.seeds
+        self.calls = 0
         self._past: list[int] = []  # The calls of each finished epoch.
         self._pass_start = 0  # Where in that list the pass in progress began.
-        self._iterator: Any = None
-        self._last: Any = None
+        self._is_checked = True
         self._started: Iterator[Any] | None = None
         # The random streams before the first epoch, and before the one that is named in it.
         self._first = self._latest = self._streams() if saved is None else saved["first"]
-        self._replays, self._slow_at = True, time.monotonic() + _SLOW_SECONDS
         if saved is not None:
             wanted = is_on("TFDIST_REPLAY", "skip the replay")
-            self._replays = all(workers.gather_json("TFDIST_REPLAY", wanted))
+            self._replay.is_on = all(workers.gather_json("TFDIST_REPLAY", wanted))
             self._set_streams(self._first)
         epochs._enumerate_iterator = self._steps
 
@@ -65,6 +57,13 @@ class Position:
             enqueuer.stop(drain_queue_and_join=False)  # A SIGTERM may have ended its processes.
         vars(self).clear()
 
+    @property
+    def batch(self) -> Any:
+        """A batch that has been skipped, or else its types, from which Keras can build metrics."""
+        iterator = self._replay.iterator
+        feed = iterator._feed
+        return feed.layout.nest(feed._specs if iterator._last is None else iterator._last[0])
+
     def begin_epoch(self) -> None:
         """Takes in what the callbacks have drawn or shuffled. This is a collective."""
         if self._latest["epoch"] == len(self._past):
@@ -72,20 +71,22 @@ class Position:
 
     def end_call(self) -> None:
         self.calls += 1
-        self._last = self._iterator._last
+        if not self._is_checked:
+            self._check()
 
     def end_epoch(self) -> None:
         """Moves on to the start of the next epoch. This is a collective."""
-        epochs, done = self._epochs, len(self._past) + 1
-        goes_on = epochs.steps_per_epoch and epochs._current_iterator is self._iterator
-        if not goes_on or not (self._needs.calls_python or self._seeds):
+        epochs, replay, done = self._epochs, self._replay, len(self._past) + 1
+        goes_on = epochs.steps_per_epoch and epochs._current_iterator is replay.iterator
+        if not goes_on or not (replay.calls_python or self._own_seeds):
             self._latest = self._streams(done)
         if not goes_on:
-            self._pass_start, self._iterator, self._last = done, None, None
+            self._pass_start, replay.iterator, self._is_checked = done, None, True
         self._past.append(self.calls)
         self.calls = 0
 
     def state(self) -> dict[str, Any]:
+        cursor = getattr(self._replay.iterator, "_cursor", None)
         return {
             "calls": [*self._past, self.calls],
             "pass_start": self._pass_start,
@@ -93,32 +94,35 @@ class Position:
             "latest": self._latest,
             "layout": self._layout(),
             "fingerprint": self._fingerprint(),
+            **({} if cursor is None else {cursor.mark_name: cursor.mark}),
         }
 
-    def replay_epochs(self) -> None:
-        """Goes through the epochs that the backup had finished."""
+    def replay_epochs(self, next_epoch: int, is_last: bool) -> None:
+        """Goes through the epochs that the backup had finished.
+
+        Args:
+            next_epoch: The number of the one after them.
+            is_last: Whether no steps of that one are to be replayed.
+        """
         assert self._saved is not None
-        saved, epochs = self._saved, self._epochs
+        saved, replay = self._saved, self._replay
         self._latest, self._pass_start = saved["latest"], saved["pass_start"]
-        passes = 0
-        for epoch, calls in enumerate(saved["calls"][:-1]):
-            if self._latest["epoch"] == epoch:
+        first_epoch = next_epoch - len(saved["calls"]) + 1
+        with self._watched():
+            for index, calls in enumerate(saved["calls"][:-1]):
+                if self._latest["epoch"] == index:
+                    self._set_streams(self._latest)
+                replay.finished_epoch(calls, is_needed=index >= self._pass_start)
+                draws_matter = index >= self._latest["epoch"]
+                self._validation.replay(first_epoch + index, draws_matter, replay.is_on)
+                self._past.append(calls)
+            if self._latest["epoch"] == len(self._past):
                 self._set_streams(self._latest)
-            with self._reading(epoch), type(epochs).catch_stop_iteration(epochs):
-                previous = self._iterator
-                for call, _ in enumerate(self._steps()):
-                    is_new = call == 0 and self._iterator is not previous
-                    passes += is_new
-                    self._pass_over(self._wanted(epoch, passes, is_new))
-                    if call == calls:  # The data ran out here.
-                        raise StopIteration
-            self._past.append(calls)
-        if self._latest["epoch"] == len(self._past):
-            self._set_streams(self._latest)
-        if self._pass_start == len(self._past):
-            self._iterator = self._last = None
-        elif not saved["calls"][-1]:
-            self._check(saved)
+            if self._pass_start == len(self._past):
+                replay.settle(is_abandoned=True)
+                replay.iterator = None
+            elif is_last:
+                self._arrive()
 
     def replay_calls(self) -> None:
         """Goes through the steps that the backup had finished of its last epoch."""
@@ -126,74 +130,73 @@ class Position:
         if self._latest["epoch"] == len(self._past):
             self._set_streams(self._latest)
         steps, self.calls = self._steps(), self._saved["calls"][-1]
-        for _ in itertools.islice(steps, self.calls):
-            self._pass_over(self._epochs.steps_per_execution)
-        self._started = steps
-        if self.calls:
-            self._check(self._saved)
+        with self._watched():
+            for _ in itertools.islice(steps, self.calls):
+                self._replay.skip(self._epochs.steps_per_execution)
+            self._started = steps
+            if self._replay.iterator is not None:
+                self._arrive()
 
     def skip_rest_of_epoch(self) -> None:
         self._started = iter(())
 
     def _steps(self) -> Iterator[Any]:
         started, self._started = self._started, None
-        return started or self._noting(type(self._epochs)._enumerate_iterator(self._epochs))
+        return started or self._replay.steps()
 
-    def _noting(self, steps: Iterator[Any]) -> Iterator[Any]:
-        for step in steps:
-            self._iterator = step[-1]
-            yield step
+    def _arrive(self) -> None:
+        """Ends the replay. A divided pipeline only skips its tickets once it is read."""
+        self._replay.settle(is_abandoned=False)
+        self._is_checked = False
+        if self._replay.iterator._cursor is None:
+            self._check()
 
-    def _wanted(self, epoch: int, passes: int, is_new: bool) -> int:
-        """How many batches to read of one call in a finished epoch."""
-        needs = self._needs
-        if epoch >= self._pass_start or needs.all_passes or (needs.first_pass and passes == 1):
-            return self._epochs.steps_per_execution
-        return int(is_new and needs.first_batches and self._source is None)
-
-    def _reading(self, epoch: int) -> contextlib.AbstractContextManager[None]:
-        """A `PyDataset`'s workers would keep for later the batches that are not read."""
-        if self._source is None or epoch >= self._pass_start:
-            return contextlib.nullcontext()
-        return setting(self._epochs.data_adapter, enqueuer=None)
-
-    def _pass_over(self, count: int) -> None:
-        iterator: DistributedIterator = self._iterator
-        if not self._replays:
-            count = min(count, self.batch is None)  # The metrics are built from one.
-        for batch in itertools.islice(iterator, count) if count else ():
-            self.batch, self._last = select_replica(0, batch), iterator._last
-        if time.monotonic() > self._slow_at and self._workers.index == 0:
-            self._slow_at = math.inf
-            logger.warning(
-                "Still reading the input up to where the backup was made. With TFDIST_REPLAY=0, "
-                "training goes on at once, but skips and repeats rows."
-            )
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        text = (
+            "Still reading the input up to where the backup was made. With TFDIST_REPLAY=0, "
+            "training goes on at once, but skips and repeats rows."
+        )
+        timer = threading.Timer(_SLOW_SECONDS, logger.warning, [text])
+        if self._workers.index == 0:
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def _layout(self) -> list[int] | None:
         """What the batches depend on, where each worker has data of its own."""
-        feed = self._shared._feed
-        is_own = isinstance(feed, ReplicaBatches) and not isinstance(feed, OwnSlices)
+        feed = self._replay.shared._feed
+        is_own = isinstance(feed, ReplicaBatches)
         return list(feed._communicator.replicas_by_worker) if is_own else None
 
     def _fingerprint(self) -> int | None:
         """Stands for the last global batch, if this worker has seen all of it."""
-        feed = self._shared._feed
-        is_whole = isinstance(feed, WholeBatches) or feed._communicator.num_replicas == 1
-        if self._last is None or not is_whole:
+        iterator = self._replay.iterator
+        if iterator is None or iterator._last is None:
+            return None
+        feed = iterator._feed
+        if not isinstance(feed, WholeBatches) and feed._communicator.num_replicas > 1:
             return None
         with tf.device(self._workers.host):
-            return int(batch_spec.fingerprint(self._last[0]))
+            return int(batch_spec.fingerprint(iterator._last[0]))
 
-    def _check(self, saved: dict[str, Any]) -> None:
-        marks = {saved["fingerprint"], self._fingerprint()}
-        if not self._replays:
+    def _check(self) -> None:
+        """Warns if the last batch that was skipped is not, or may not be, the backup's."""
+        assert self._saved is not None
+        saved, cursor, self._is_checked = self._saved, self._replay.iterator._cursor, True
+        if cursor is None:
+            marks = {saved["fingerprint"], self._fingerprint()}
+        else:
+            marks = {saved.get(cursor.mark_name), cursor.skipped_mark}
+        if not self._replay.is_on:
             return
         if saved["layout"] != self._layout():
             reason = "Each worker has data of its own, and the workers are not those of the backup"
         elif None not in marks and len(marks) > 1:
             reason = "The input does not yield the batches that it did before the backup"
-        elif None in marks and not self._needs.is_certain:
+        elif None in marks and not self._replay.is_certain:
             reason = "The input draws random numbers or calls Python, and cannot be checked"
         else:
             return
@@ -209,7 +212,8 @@ class Position:
         """Returns the chief's, and whether every worker's are the same. This is a collective."""
         own = {
             "global": python_state.streams(),
-            "source": python_state.attributes(self._source),
+            "source": python_state.attributes(self._replay.source),
+            "validation": python_state.attributes(self._validation.source),
             "layers": [variable.numpy() for variable in self._seeds],
         }
         digests = np.array([zlib.crc32(nests.encode(part).data) for part in own.values()])
@@ -228,7 +232,9 @@ class Position:
         if applies("global"):
             python_state.set_streams(saved["global"])
         if applies("source"):
-            python_state.set_attributes(self._source, saved["source"])
+            python_state.set_attributes(self._replay.source, saved["source"])
+        if applies("validation") and "validation" in saved:
+            python_state.set_attributes(self._validation.source, saved["validation"])
         if applies("layers"):
             for variable, value in zip(self._seeds, saved["layers"], strict=False):
                 variable.assign(value)

@@ -16,6 +16,7 @@ from strategies.keras_support.adoption import optimizers_of
 from strategies.keras_support.resume import backup, backup_state, csv_logs
 from strategies.keras_support.resume.draws import StepDraws
 from strategies.keras_support.resume.position import Position
+from strategies.keras_support.resume.validation import Validation
 from strategies.keras_support.variables import group_of, summed_on_read
 from strategies.runtime.logs import logger
 from strategies.runtime.patching import Wrapper, overridden
@@ -59,13 +60,14 @@ class Progress:
         self._draws = StepDraws(model)
 
     @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
+    def following(self, validation: Validation) -> Iterator[None]:
         """Surrounds Keras's `fit`."""
         with contextlib.ExitStack() as stack:
 
             def attach(original: Wrapper, model: Any, iterator: Any = None, **_: Any) -> None:
                 if "_position" not in vars(self):  # Later calls are those of `evaluate`.
-                    self._position = Position(self._workers, iterator, self._saved.get("position"))
+                    saved = self._saved.get("position")
+                    self._position = Position(self._workers, iterator, validation, saved)
                     stack.callback(self._position.close)
 
             stack.enter_context(overridden(self.model, "_maybe_symbolic_build", attach))
@@ -97,7 +99,7 @@ class Progress:
             return
         self._others_states = {} if self._are_alike else saved["callbacks"]
         backup_state.set_callback_states(self._callbacks, saved["callbacks"])
-        self._position.replay_epochs()
+        self._position.replay_epochs(saved["epoch"], is_last=not saved["has_begun"])
         if not saved["has_begun"]:
             self._saved = {}
             if saved["stops"]:  # Only the end of training was left.

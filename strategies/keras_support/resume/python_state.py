@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+from strategies.inputs.rewriting.python_code import GENERATORS
 
 
 def streams() -> list[Any]:
     """Returns the states of Python's and NumPy's global random numbers."""
-    return [_stream(random), _stream(np.random)]
+    return [stream(random), stream(np.random)]
 
 
 def set_streams(states: list[Any]) -> None:
-    _set_stream(random, states[0])
-    _set_stream(np.random, states[1])
+    set_stream(random, states[0])
+    set_stream(np.random, states[1])
 
 
 def attributes(source: object) -> dict[str, Any]:
@@ -25,9 +25,9 @@ def attributes(source: object) -> dict[str, Any]:
     orders = {name: np.array(value) for name, value in fields.items() if _is_order(value)}
     return {
         "streams": {
-            name: _stream(value)
+            name: stream(value)
             for name, value in fields.items()
-            if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+            if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)
         },
         "orders": {name: [o, _companions(fields, len(o))] for name, o in orders.items()},
     }
@@ -36,8 +36,8 @@ def attributes(source: object) -> dict[str, Any]:
 def set_attributes(source: object, saved: dict[str, Any]) -> None:
     fields = getattr(source, "__dict__", {})
     for name, state in saved["streams"].items():
-        if isinstance(fields.get(name), _GENERATORS):
-            _set_stream(fields[name], state)
+        if isinstance(fields.get(name), GENERATORS):
+            set_stream(fields[name], state)
     for name, (order, companions) in saved["orders"].items():
         value: Any = fields.get(name)
         # What is shuffled along with the rows, as labels are, must not be put back without them.
@@ -69,7 +69,8 @@ def _companions(fields: dict[str, Any], length: int) -> list[int]:
     return [digest(row) for value in others for row in value[:8]]
 
 
-def _stream(generator: Any) -> Any:
+def stream(generator: Any) -> Any:
+    """Returns the state of one of Python's or NumPy's random generators."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if hasattr(generator, "get_state"):
@@ -78,7 +79,7 @@ def _stream(generator: Any) -> Any:
     return [version, np.array(words, np.uint32), gauss]
 
 
-def _set_stream(generator: Any, state: Any) -> None:
+def set_stream(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif hasattr(generator, "set_state"):

@@ -1,5 +1,9 @@
-"""The feeds for pipelines in which each record is parsed on one worker only."""
+"""The feeds for pipelines in which each row is loaded on one worker only.
 
+An element carries a mark of its batch's tickets, by which the workers check that they agree.
+"""
+
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from strategies.collectives.communicator import Communicator
-from strategies.inputs import stages
-from strategies.inputs.batch_spec import Layout, filler
+from strategies.inputs.batch_spec import Layout, filler, with_rows
 from strategies.inputs.inspection import Pipeline
+from strategies.inputs.rewriting.functions import called_with
 from strategies.inputs.sharding import OWN_DATA, GlobalBatches, ReplicaBatches, WholeBatches
+from tfdist_values import PerReplicaSpec
 
 
 def _check_same_records(marks: np.ndarray, serial: np.ndarray, has_data: bool) -> None:
@@ -18,14 +23,59 @@ def _check_same_records(marks: np.ndarray, serial: np.ndarray, has_data: bool) -
         raise ValueError(
             f"worker 0 and worker {(marks != marks[0]).argmax()} read different records for one "
             f"batch, so they list different files or hold different data. {OWN_DATA} If they do "
-            "hold the same files, delete the dataset's cache files, and restore each worker's "
-            "iterator from a checkpoint of its own."
+            "hold the same files, delete the dataset's cache files."
         )
-    Pipeline.find(int(serial)).on_step(has_data)
+    if has_data:
+        Pipeline.find(int(serial)).on_step(int(marks[0]))
+
+
+class LoadedBatches(GlobalBatches):
+    """The only worker has loaded the whole batch."""
+
+    def uncut(self) -> "WholeLoadedBatches":
+        return WholeLoadedBatches(self._communicator, self.layout)
+
+    def read(self, iterators: Sequence[Any], serial: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        is_data, mark, leaves = iterators[0].get_next()
+        noted, _ = self._on_host(self._note, [is_data, mark, serial], [], [])
+        return self.divide(noted, mark, serial, leaves)
+
+    def _note(
+        self, is_data: np.ndarray, mark: np.ndarray, serial: np.ndarray, arrays: list[np.ndarray]
+    ) -> tuple[bool, list[np.ndarray]]:
+        _check_same_records(mark[None], serial, bool(is_data))
+        return bool(is_data), arrays
+
+
+class WholeLoadedBatches(LoadedBatches, WholeBatches):
+    """Yields each loaded batch uncut and on the host."""
 
 
 class OwnSlices(ReplicaBatches):
-    """Each worker has parsed its own replicas' slices of the global batch."""
+    """Each worker has loaded its own replicas' slices of the global batch."""
+
+    def __init__(self, communicator: Communicator, layout: Layout) -> None:
+        self._by_replica = GlobalBatches(communicator, layout)._slice_specs()
+        count = communicator.num_replicas
+        sizes = {spec.shape[0] if spec.shape.rank else None for spec in layout.specs}
+        each = None if (rows := sizes.pop()) is None or sizes or rows % count else rows // count
+        slices = Layout(layout.nest([with_rows(spec, each) for spec in layout.specs]))
+        super().__init__(communicator, slices, endless=each is not None)
+
+    def _identity(self) -> tuple[Any, ...]:
+        return (*super()._identity(), tuple(map(tuple, self._by_replica)))
+
+    @functools.cached_property
+    def element_spec(self) -> Any:
+        return self.layout.nest_replicas(self._by_replica, lambda specs: PerReplicaSpec(*specs))
+
+    def read(self, iterators: Sequence[Any], serial: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        has_data, slices = super().read(iterators, serial)
+        for leaves, specs in zip(slices, self._by_replica, strict=True):
+            for leaf, spec in zip(leaves, specs, strict=True):
+                if tf.is_symbolic_tensor(leaf):  # The pipeline has one type for all sizes.
+                    leaf.set_shape(spec.shape)
+        return has_data, slices
 
     def _check(self, marks: np.ndarray, serial: np.ndarray, has_data: bool) -> None:
         # A mark names the worker that made it, which shows up another's iterator checkpoint.
@@ -34,7 +84,7 @@ class OwnSlices(ReplicaBatches):
 
 
 class JoinedBatches(GlobalBatches):
-    """The workers that have parsed a batch, or some rows of it, send it to the others.
+    """The workers that have loaded a batch, or some rows of it, send it to the others.
 
     Args:
         communicator: The replicas.
@@ -71,7 +121,7 @@ class JoinedBatches(GlobalBatches):
     def _finished(self, leaves: Sequence[tf.Tensor]) -> tuple[Any, ...]:
         specs = self._parsed.specs
         sized = [tf.ensure_shape(v, spec.shape) for v, spec in zip(leaves, specs, strict=True)]
-        return self.layout.leaves(stages.mapped(self._parsed.nest(sized), self._final))
+        return self.layout.leaves(called_with(self._parsed.nest(sized), self._final))
 
     def _fillers(self) -> tuple[Any, ...]:
         return tuple(map(filler, self._specs))
