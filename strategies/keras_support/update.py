@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from strategies.collectives.bucketing import LARGE
 from strategies.keras_support import update_rule
 from strategies.keras_support.scope import communicator_of, is_keras
 from strategies.keras_support.variables import holding
@@ -67,11 +69,14 @@ def plan(
         key = inner._var_key(variable)
         index = inner._trainable_variables_indices.get(key)
         own = [] if index is None else [getattr(each[index], "_value", None) for each in slots]
+        is_sparse = isinstance(grad, tf.IndexedSlices) and not accumulates
+        # Keras's own sparse update is as quick for a small table, or for a rule with no state.
+        gains = not is_sparse or (bool(own) and math.prod(variable.shape) >= LARGE)
         return Parameter(
             key,
             graphs.nbytes(variable),
-            is_sparse=isinstance(grad, tf.IndexedSlices) and not accumulates,
-            can_fuse=_can_fuse(variable),
+            is_sparse,
+            can_fuse=_can_fuse(variable) and gains,
             has_sharded_slots=any(isinstance(slot, ShardedVariable) for slot in own),
         )
 

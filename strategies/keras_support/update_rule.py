@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from strategies.keras_support.scope import is_keras
+from strategies.runtime import xla
 
 # Their rules treat each element by itself. A subclass may not.
 _ELEMENTWISE = tuple(
@@ -107,12 +108,17 @@ class KerasRule:
     ) -> list[tf.Tensor]:
         return self._call(_update_in_place, gradient, state, decays, compiled=True)
 
+    def on_other_rows(self, variables: Sequence[tf.Variable], decays: bool) -> None:
+        no_rows = tf.zeros([0, *variables[0].shape[1:]], variables[0].dtype)
+        if decays or _moves_other_rows(self._form, tuple(map(_open_spec, self._scalars))):
+            self._call(_update_other_rows, no_rows, [v.handle for v in variables], decays, True)
+
     def _call(
         self, body: Any, gradient: tf.Tensor, state: Sequence[Any], decays: bool, compiled: bool
     ) -> Any:
         tensors = (gradient, tuple(state), tuple(self._scalars))
         specs = tf.nest.map_structure(_open_spec, tensors)
-        return _traced(body, self._form, decays, compiled, specs)(*tensors)
+        return _traced(body, self._form, decays, compiled and xla.is_available(), specs)(*tensors)
 
 
 def _is_setting(value: Any) -> bool:
@@ -142,14 +148,14 @@ class _Value(keras.Variable):
 
     def __init__(self, value: tf.Tensor) -> None:
         self._value, self._shape, self._dtype = value, value.shape, value.dtype.name
-        self._autocast = False
+        self._autocast = self.is_written_whole = False
 
     def combine(self, other: Any, dense: Any, sparse: Any) -> None:
         other = tf.cast(other, self._dtype)
         if isinstance(other, tf.IndexedSlices):
             self._value = sparse(self._value, other.indices[:, None], other.values)
         else:
-            self._value = dense(self._value, other)
+            self._value, self.is_written_whole = dense(self._value, other), True
 
 
 _WRITES = {
@@ -162,6 +168,12 @@ _WRITES = {
 def _next_state(
     form: _Form, decays: bool, gradient: Any, state: Sequence[Any], scalars: Sequence[Any]
 ) -> list[tf.Tensor]:
+    return [value._value for value in _stepped(form, decays, gradient, state, scalars)]
+
+
+def _stepped(
+    form: _Form, decays: bool, gradient: Any, state: Sequence[Any], scalars: Sequence[Any]
+) -> list[_Value]:
     (weights, *slots), (rate, *others) = state, scalars
     optimizer: Any = object.__new__(form.kind)
     attributes = vars(optimizer)
@@ -177,7 +189,7 @@ def _next_state(
     for name, (dense, sparse) in _WRITES.items():
         attributes[name] = functools.partial(_Value.combine, dense=dense, sparse=sparse)
     optimizer.update_step(gradient, values[0], rate)
-    return [value._value for value in values]
+    return values
 
 
 def _update_in_place(
@@ -192,3 +204,31 @@ def _update_in_place(
     for i, handle in handles.items():
         tf.raw_ops.AssignVariableOp(resource=handle, value=new[i])
     return [value for i, value in enumerate(new) if i not in handles]
+
+
+def _update_other_rows(
+    form: _Form, decays: bool, no_rows: tf.Tensor, handles: Sequence[Any], scalars: Sequence[Any]
+) -> None:
+    values = [tf.raw_ops.ReadVariableOp(resource=each, dtype=no_rows.dtype) for each in handles]
+    for value in values:
+        value.set_shape(no_rows.shape)
+    gradient = tf.IndexedSlices(no_rows, tf.zeros([0], tf.int32), tf.shape(values[0]))
+    for handle, value in zip(
+        handles, _next_state(form, decays, gradient, values, scalars), strict=True
+    ):
+        tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+
+@functools.lru_cache(maxsize=64)
+def _moves_other_rows(form: _Form, scalar_specs: Sequence[tf.TensorSpec]) -> bool:
+    """Traces the rule with a sparse gradient, and returns whether it writes any variable whole."""
+    found = []
+
+    def trial(*scalars: tf.Tensor) -> None:
+        gradient = tf.IndexedSlices(tf.ones([1, 1]), tf.constant([0]), tf.constant([2, 1]))
+        state = [tf.ones([2, 1]) for _ in range(1 + len(form.slots))]
+        found.extend(v.is_written_whole for v in _stepped(form, False, gradient, state, scalars))
+
+    with tf.init_scope():
+        tf.function(trial, autograph=False).get_concrete_function(*scalar_specs)
+    return any(found)

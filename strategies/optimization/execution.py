@@ -152,6 +152,8 @@ class OptimizerStep:
             is_summed = self.plan.sum_at is not SumAt.UPDATE
             with _tf.record.stop_recording(), xla.left_alone():
                 fused.update(rule, chosen[Method.FUSED])
+                for each in chosen[Method.ROWS]:
+                    fused.update_rows(rule, each)
                 sharded.update(self.replica, rule, chosen[Method.SHARDED], is_summed)
             if rest := chosen[Method.BY_OPTIMIZER]:
                 decay([each.variable for each in rest if each.decays])

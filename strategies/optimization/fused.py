@@ -48,6 +48,9 @@ class Rule(Protocol):
     ) -> list[tf.Tensor]:
         """Updates in XLA the parts of a state that are handles, and returns the others' values."""
 
+    def on_other_rows(self, variables: Sequence[tf.Variable], decays: bool) -> None:
+        """Updates a state in place as if a sparse gradient named no row, if that changes it."""
+
 
 def update(rule: Rule, updates: Sequence[Update]) -> None:
     """Updates each large variable in XLA, and joins the small ones, given dense gradients."""
@@ -62,6 +65,25 @@ def update(rule: Rule, updates: Sequence[Update]) -> None:
     for alike in itertools.chain(*map(joinable, small.values())):
         for group in buckets({i: updates[i].size for i in alike}, _JOINED_UP_TO):
             _update_joined(rule, [updates[position] for position in group])
+
+
+def update_rows(rule: Rule, update: Update) -> None:
+    """Applies a sparse gradient with no temporary of the variable's size.
+
+    A rule such as Adagrad's costs only the rows that are named. One such as Adam's also moves the
+    others, in one pass.
+    """
+    variables = [update.variable, *update.slots]
+    ids, places = tf.unique(update.gradient.indices)
+    old = [
+        tf.raw_ops.ResourceGather(resource=v.handle, indices=ids, dtype=v.dtype) for v in variables
+    ]
+    # Repeated rows stay apart, as a rule may square each by itself.
+    gradient = tf.IndexedSlices(update.gradient.values, places, tf.shape(old[0]))
+    new = rule.on_values(gradient, old, update.decays, compiled=False)
+    rule.on_other_rows(variables, update.decays)
+    for variable, rows in zip(variables, new, strict=True):
+        tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=ids, updates=rows)
 
 
 def _update_joined(rule: Rule, updates: Sequence[Update]) -> None:

@@ -24,6 +24,7 @@ class Method(enum.Enum):
     """How a variable is updated."""
 
     FUSED = enum.auto()  # Together with others, in a few operations.
+    ROWS = enum.auto()  # The rows that a sparse gradient names are updated apart from the rest.
     SHARDED = enum.auto()  # Each replica updates its shard, and the shards are all-gathered.
     BY_OPTIMIZER = enum.auto()  # By the optimizer's own code.
 
@@ -135,7 +136,9 @@ def make_plan(
 def _method(parameter: Parameter) -> Method:
     if parameter.has_sharded_slots:
         return Method.SHARDED
-    return Method.FUSED if parameter.can_fuse and not parameter.is_sparse else Method.BY_OPTIMIZER
+    if not parameter.can_fuse:
+        return Method.BY_OPTIMIZER
+    return Method.ROWS if parameter.is_sparse else Method.FUSED
 
 
 def _passes(parameters: Sequence[Parameter], positions: Sequence[int]) -> list[list[int]]:

@@ -24,6 +24,18 @@ _LEAST_OPERATIONS = 8  # Fewer run faster than a call of XLA.
 _OPAQUE = (tf.resource, tf.string, tf.variant)
 
 
+@functools.cache
+def is_available() -> bool:
+    """Returns whether XLA compiles for this process's GPUs. It does not for a plug-in's."""
+    for gpu in tf.config.list_logical_devices("GPU")[:1]:
+        try:
+            with tf.init_scope(), tf.device(gpu.name):
+                tf.function(tf.negative, jit_compile=True, autograph=False)(tf.constant(0.0))
+        except tf.errors.OpError:
+            return False
+    return True
+
+
 def note_replica(graph: tf.Graph, replica: int | None) -> None:
     """Says which local replica, if any, adds the graph's next operations."""
     setattr(graph, _SPANS, [*getattr(graph, _SPANS, ()), (graph.num_operations(), replica)])

@@ -10,7 +10,7 @@ from strategies.collectives.bucketing import LARGE
 
 REPLICAS, STEPS = 3, 4
 # One is large, two can be joined, and the last gets a sparse gradient.
-SHAPES = [(LARGE // 128 + 1, 128), (5, 4), (2, 4), (), (7, 2)]
+SHAPES = [(LARGE // 128 + 1, 128), (5, 4), (2, 4), (), (LARGE // 2, 2)]
 BUILT_IN = sorted(
     name
     for name, kind in vars(keras.optimizers).items()
@@ -102,6 +102,26 @@ class UpdateTest(parameterized.TestCase):
     @parameterized.parameters(*({"settings": each} for each in [{}, *SETTINGS]))
     def test_every_setting(self, settings):
         self.check("Adam", **settings)
+
+    @parameterized.parameters("Adadelta", "Adagrad", "Adamax", "Ftrl", "Lion", "Nadam", "RMSprop")
+    def test_rows_of_a_large_table(self, name):
+        expected, _ = train(tf.distribute.get_strategy(), name)
+        jobs.assert_same(train(jobs.mirrored(REPLICAS), name)[0], expected)
+
+    def test_adagrad_computes_on_no_whole_table(self):
+        strategy = jobs.mirrored(2)
+        with strategy.scope():
+            table, optimizer = keras.Variable(np.ones((LARGE, 2), "f")), keras.optimizers.Adagrad()
+            optimizer.build([table])
+
+        def apply():
+            rows = tf.IndexedSlices(tf.ones([1, 2]), tf.constant([3]), tf.constant([LARGE, 2]))
+            optimizer.apply([rows], [table])
+
+        graph = tf.function(lambda: strategy.run(apply)).get_concrete_function().graph
+        shapes = [t.shape for op in graph.get_operations() for t in op.outputs]
+        self.assertIn("ResourceScatterUpdate", {op.type for op in graph.get_operations()})
+        self.assertNotIn(tf.TensorShape([LARGE, 2]), shapes)
 
     def test_eagerly(self):
         self.check("AdamW", eager=True)
