@@ -23,6 +23,7 @@ from strategies.runtime.patching import Wrapper
 _OPERATORS = {
     "add": np.add,
     "floordiv": np.floor_divide,
+    "lshift": np.left_shift,
     "mod": np.remainder,
     "mul": np.multiply,
     "pow": np.power,
@@ -90,8 +91,11 @@ class _Dependent:
         return function(*args, **kwargs)
 
 
-class _Integer(np.int64):
-    """A `_Dependent` integer. NumPy crashes on a scalar whose first base class is not its own."""
+class _Integer(np.int32):
+    """A `_Dependent` integer, of the dtype that `tf.constant` gives a Python integer.
+
+    NumPy crashes on a scalar whose first base class is not its own.
+    """
 
 
 class _IntQuotient(_Integer, _Dependent):
@@ -158,6 +162,8 @@ def _calculate(name: str, left: Any, right: Any, apply: Callable[[Any, Any], Any
     if not (is_by_count or has_quotient or (is_count and apply(*alone) == 1)):
         return result
     is_integer = isinstance(result, (int, np.integer))
+    if is_integer and abs(result) > np.iinfo(np.int32).max:
+        return result
     quotient: Any = (_IntQuotient if is_integer else _FloatQuotient)(result)
     quotient.plain, quotient.alone = (int if is_integer else float)(result), apply(*alone)
     quotient.conversions = (left if isinstance(left, _Dependent) else right).conversions
