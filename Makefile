@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 # Tests of faults mostly wait, so four processes keep two cores busy.
 PYTEST := -m pytest -n 4 $(PYTEST_ARGS)
 
-.PHONY: demo fuzz test-models test test-all lint test-gpu test-versions
+.PHONY: demo fuzz test-models test test-all lint test-stand-in test-gpu test-versions
 
 demo: $(VENV)/.has-examples
 	$(BIN)/tfdist run -n 2 examples/digits.py
@@ -38,6 +38,10 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# The stand-in GPU is built on first use, which needs g++, and is kept in the environment.
+test-stand-in: $(VENV)/.has-dev
+	TFDIST_TEST_GPU=stand-in $(BIN)/python $(PYTEST) $(if $(PYTEST_ARGS),,tests/gpu)
 
 test-gpu: $(VENV)/.has-dev
 	if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pip install -q 'tensorflow[and-cuda]'; fi

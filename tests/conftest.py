@@ -2,11 +2,15 @@
 
 import fnmatch
 import gc
+import importlib
 import os
 import signal
 import tempfile
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+GPU_KIND = os.environ.get("TFDIST_TEST_GPU")
+if GPU_KIND == "stand-in":
+    importlib.import_module("stand_in").install()
 
 import pytest
 import tensorflow as tf
@@ -16,7 +20,8 @@ from absl.testing import absltest  # noqa: F401  It defines the flags.
 VIRTUAL_CPUS = 4
 VIRTUAL_GPUS = 2
 VIRTUAL_GPU_MEGABYTES = 1024
-WANTS_GPU = os.environ.get("TFDIST_TEST_GPU") == "1"
+
+collect_ignore = [] if GPU_KIND else ["gpu"]
 
 
 def pytest_configure(config):
@@ -37,11 +42,14 @@ def pytest_configure(config):
     tf.config.set_logical_device_configuration(
         cpu, [tf.config.LogicalDeviceConfiguration()] * VIRTUAL_CPUS
     )
-    cards = tf.config.list_physical_devices("GPU")[:1] if WANTS_GPU else []
-    tf.config.set_visible_devices(cards, "GPU")
-    for card in cards:
-        part = tf.config.LogicalDeviceConfiguration(memory_limit=VIRTUAL_GPU_MEGABYTES)
-        tf.config.set_logical_device_configuration(card, [part] * VIRTUAL_GPUS)
+    if GPU_KIND == "stand-in":  # It has no XLA, which plain Keras would choose for any GPU.
+        importlib.import_module("keras").Model._resolve_auto_jit_compile = lambda self: False
+    else:
+        gpus = tf.config.list_physical_devices("GPU")[:1] if GPU_KIND else []
+        tf.config.set_visible_devices(gpus, "GPU")
+        for gpu in gpus:
+            part = tf.config.LogicalDeviceConfiguration(memory_limit=VIRTUAL_GPU_MEGABYTES)
+            tf.config.set_logical_device_configuration(gpu, [part] * VIRTUAL_GPUS)
 
 
 def pytest_collection_finish():
@@ -55,6 +63,6 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if any(fnmatch.fnmatchcase(item.nodeid, pattern) for pattern in slow):
             item.add_marker(pytest.mark.slow)
-    if WANTS_GPU and not tf.config.list_physical_devices("GPU"):
+    if GPU_KIND and not tf.config.list_physical_devices("GPU"):
         for item in items:
             item.add_marker(pytest.mark.skip(reason="TFDIST_TEST_GPU=1, but there is no GPU"))

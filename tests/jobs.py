@@ -58,7 +58,8 @@ def on_one_device(name):
 
 def launch(arguments, deadline=DEADLINE, **options):
     """Runs `tfdist ARGUMENTS`, whose workers end with it."""
-    environment = {**os.environ, "PYTHONPATH": f"{os.environ['PYTHONPATH']}{os.pathsep}{TESTS}"}
+    paths = [os.environ["PYTHONPATH"], str(TESTS), str(TESTS / "devices")]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, "-m", "strategies.cli", *map(str, arguments)]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=environment, text=True, **pipes, **options) as process:
@@ -143,9 +144,9 @@ def main(setup, folder, *cases):
     if kind == "plain":
         strategy = tf.distribute.get_strategy()
     else:
-        strategy = strategies.MultiWorkerMirroredStrategy(
-            devices=[f"CPU:{index}" for index in range(devices)], timeout=90
-        )
+        device = "GPU" if os.environ.get("TFDIST_TEST_GPU") == "stand-in" else "CPU"
+        names = [f"{device}:{index}" for index in range(devices)]
+        strategy = strategies.MultiWorkerMirroredStrategy(devices=names, timeout=90)
     index = getattr(strategy, "worker_index", 0)
     for name in cases:
         scratch = Path(folder, name)

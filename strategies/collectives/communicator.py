@@ -19,6 +19,7 @@ from strategies.collectives.request import Request
 from strategies.collectives.rules import CONCAT, SAME_SHAPES, SCATTER, STACK, SUM, Rule
 from strategies.collectives.shape_check import SharedCheck
 from strategies.runtime import graphs
+from strategies.transport import grpc_start
 from tfdist_values import _tf
 
 
@@ -78,6 +79,8 @@ class Communicator:
                 self._launch_watch = LaunchWatch(
                     len(devices), group.monitor, workers.host, workers.timeout
                 )
+            with grpc_start.exiting_in_place_of_abort():
+                self._ring.start(self._launch)
 
     @property
     def has_device_collectives(self) -> bool:

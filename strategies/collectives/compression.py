@@ -1,4 +1,4 @@
-"""Sends gradients in half precision, on the host or between cards."""
+"""Sends gradients in half precision, on the host or between GPUs."""
 
 import dataclasses
 import math
@@ -37,12 +37,15 @@ class HalfPrecision:
     def on_device(
         self, all_reduce: Callable[[tf.Tensor], tf.Tensor], bucket: tf.Tensor
     ) -> tf.Tensor:
-        """What is not finite stays so. No value decides a branch, for which the host would wait."""
+        """What is not finite stays so. No value decides a branch, for which the host would wait.
+
+        It always sends float16, as TensorFlow's collectives take no bfloat16 on GPUs.
+        """
         bound = all_reduce(tf.cast(tf.reduce_max(tf.abs(bucket), keepdims=True), tf.float64))
         bits = tf.bitwise.bitwise_and(tf.bitcast(bound, tf.int64), _EXPONENT_BITS)
         power = tf.clip_by_value(tf.bitcast(bits, tf.float64), 2.0**-106, 2.0**127)
         scale = tf.cast(2.0**14 / power, tf.float32)
-        return tf.cast(all_reduce(tf.cast(bucket * scale, self.dtype)), tf.float32) / scale
+        return tf.cast(all_reduce(tf.cast(bucket * scale, tf.float16)), tf.float32) / scale
 
 
 COMPRESSIONS = {"fp16": HalfPrecision(tf.float16), "bf16": HalfPrecision(tf.bfloat16)}

@@ -1,10 +1,9 @@
 """Collectives that stay on the devices: NCCL, or TensorFlow's ring where NCCL cannot be used."""
 
-import collections
 import functools
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,8 +44,15 @@ class Pack(NamedTuple):
 
 Packs = tuple[Pack, ...]
 
-# Workers make their shared strategies in one order, so they agree on these counts.
-_rings_made: collections.Counter[tuple[str, ...]] = collections.Counter()
+# What an instance key tells apart, beside the number of elements.
+_KINDS = [
+    *((SUM, dtype) for dtype in (tf.float16, *_SUMMED)),
+    *((SCATTER, dtype) for dtype in _SUMMED),
+    *((STACK, dtype) for dtype in (tf.float16, *_SUMMED, tf.int64)),
+]
+# A prime that keeps keys in 31 bits. TensorFlow would refuse two sizes that differ by just that.
+_SIZES = 238_609_289
+_known_ranks: dict[tuple[tuple[str, ...], str | None], list[int]] = {}
 
 
 @functools.cache
@@ -58,17 +64,39 @@ def _token(device: str) -> tf.Variable:
 class DeviceCollectives:
     """One collective group over all replicas of all workers.
 
-    Call `launch` only after the replicas have compared `describe`: unlike sizes would hang it.
+    All strategies on the same devices share it, since NCCL takes about half a gigabyte of each GPU
+    for a group. Call `launch` only after the replicas have compared `describe`, because different
+    sizes would hang it.
     """
 
     def __init__(
         self, devices: Sequence[str], members: Sequence[str], algorithm: Algorithm
     ) -> None:
         self._devices, self._members, self._algorithm = devices, tuple(members), algorithm
-        _rings_made[self._members] += 1
-        self._serial = _rings_made[self._members]
         self._tokens = [_token(device) for device in devices]
         self._functions: dict[tuple[int, Rule, tf.DType], Any] = {}
+        self._ranks = list(range(len(members)))
+
+    def start(self, launch: Callable[[int, Sequence[tf.Tensor], Packs], Any]) -> None:
+        """Runs the group's first collective, in which TensorFlow makes NCCL's communicator.
+
+        It also shows each replica's rank, since TensorFlow ranks GPUs by how they are connected.
+
+        Args:
+            launch: Calls `self.launch` under the fault checks.
+        """
+
+        @tf.function(autograph=False)
+        def replicas_by_rank() -> list[tf.Tensor]:
+            indices = [[float(self._members.index(device))] for device in self._devices]
+            packs = (Pack(STACK, (0,)),)
+            return [launch(i, [tf.constant(own)], packs)[0] for i, own in enumerate(indices)]
+
+        key = self._members, self._algorithm.hint
+        if key not in _known_ranks:
+            with tf.init_scope():
+                _known_ranks[key] = np.argsort(replicas_by_rank()[0].numpy()).tolist()
+        self._ranks = _known_ranks[key]
 
     @staticmethod
     def carries(tensor: tf.Tensor, rule: Rule, gathers: bool) -> bool:
@@ -167,58 +195,47 @@ class DeviceCollectives:
         flat = self._function(replica, rule, rows.dtype)(tf.reshape(rows, [-1]))
         return tf.reshape(flat, tf.concat([[-1], tf.shape(rows)[1:]], 0))
 
-    def _by_rank(self, replica: int, *numbers: tf.Tensor) -> list[tf.Tensor]:
-        """Returns every rank's replica, and then each of its `numbers`.
-
-        TensorFlow ranks GPUs by how they are connected, which need not be the replicas' order.
-        """
-        own = tf.constant(self._members.index(self._devices[replica]), tf.int64)
-        table = self._run(replica, STACK, tf.stack([own, *numbers])[None])
-        return tf.unstack(tf.reshape(table, [len(self._members), 1 + len(numbers)]), axis=1)
-
     def _by_rows(self, replica: int, rule: Rule, tensor: tf.Tensor) -> tf.Tensor:
-        # The ring has no reduce-scatter, and TensorFlow uses it on CPUs whatever the hint.
-        if rule == SCATTER and (self._algorithm.hint != "nccl" or "GPU" not in self._members[0]):
+        # Only NCCL has a reduce-scatter. TensorFlow ignores that hint on CPUs, and loses it on the
+        # way to the chief, which then refuses another worker's reduce-scatter.
+        is_local_nccl = self._algorithm.hint == "nccl" and len(self._devices) == len(self._members)
+        if rule == SCATTER and not (is_local_nccl and "GPU" in self._members[0]):
             own = self._members.index(self._devices[replica])
             return self._run(replica, SUM, tensor)[own : own + 1]
-        (replicas,) = self._by_rank(replica)
+        if self._ranks == sorted(self._ranks):
+            return self._run(replica, rule, tensor)
         if rule == SCATTER:
-            return self._run(replica, SCATTER, tf.gather(tensor, replicas))
-        return tf.gather(self._run(replica, STACK, tensor), self._inverse(replicas))
-
-    def _inverse(self, replicas: tf.Tensor) -> tf.Tensor:
-        """Returns each replica's rank."""
-        own = tf.constant(np.arange(len(self._members))[:, None], tf.int64)
-        return tf.argmax(tf.cast(tf.equal(own, replicas), tf.float32), 1)
+            return self._run(replica, SCATTER, tf.gather(tensor, np.argsort(self._ranks)))
+        return tf.gather(self._run(replica, STACK, tensor), np.array(self._ranks))
 
     def _concat(self, replica: int, tensor: tf.Tensor, axis: int) -> tf.Tensor:
-        """Pads each replica's part to the longest, gathers those, and leaves the padding out."""
-        shape, count = tf.shape(tensor, tf.int64), len(self._members)
+        """Pads each replica's part to the longest, gathers those, and leaves the padding out.
+
+        All sizes are int32, which a GPU keeps on the host, so only the lengths are copied.
+        """
+        shape = tf.shape(tensor)
         axis = axis if axis >= 0 else axis + tf.rank(tensor)
         before, length, after = shape[:axis], shape[axis], shape[axis + 1 :]
-        replicas, lengths = self._by_rank(replica, length)
-        ranks, longest = self._inverse(replicas), tf.reduce_max(lengths)
-        outer, inner = (
-            tf.cast(tf.reduce_prod(tf.cast(s, tf.float64)), tf.int64) for s in (before, after)
-        )
-        slabs = tf.reshape(tf.cast(tensor, _GATHERED_AS[tensor.dtype]), [outer, length, inner])
+        lengths = tf.cast(self._run(replica, STACK, tf.cast(length[None], tf.int64)), tf.int32)
+        lengths = tf.unstack(lengths, len(self._members))
+        width = tf.reduce_prod(tf.concat([before, after], 0))
+        flat = tf.reshape(tf.cast(tensor, _GATHERED_AS[tensor.dtype]), [-1])
         # NCCL needs at least one element.
-        flat = tf.reshape(tf.transpose(slabs, [1, 0, 2]), [1, length * outer * inner])
-        size = longest * outer * inner
-        padding = tf.maximum(size, 1) - length * outer * inner
-        gathered = self._run(
-            replica, STACK, tf.concat([flat, tf.zeros([1, padding], flat.dtype)], 1)
-        )
-        rows = tf.reshape(gathered[:, :size], [count * longest, outer, inner])
-        kept = tf.where(tf.range(longest) < tf.gather(lengths, ranks)[:, None])
-        rows = tf.gather(rows, tf.gather(ranks, kept[:, 0]) * longest + kept[:, 1])
-        whole = tf.concat([before, tf.shape(rows, tf.int64)[:1], after], 0)
-        return tf.cast(tf.reshape(tf.transpose(rows, [1, 0, 2]), whole), tensor.dtype)
+        longest = tf.maximum(functools.reduce(tf.maximum, lengths) * width, 1)
+        rows = self._run(replica, STACK, tf.pad(flat, [[0, longest - tf.size(flat)]])[None])
+        parts = [
+            tf.reshape(
+                rows[rank, : lengths[rank] * width],
+                tf.concat([before, lengths[rank][None], after], 0),
+            )
+            for rank in self._ranks
+        ]
+        return tf.cast(tf.concat(parts, axis), tensor.dtype)
 
     def _function(self, replica: int, rule: Rule, dtype: tf.DType) -> Any:
         if (replica, rule, dtype) not in self._functions:
-            # The same on every worker, and unlike that of any other strategy.
-            identity = repr((self._members, self._serial, rule.kind, dtype.name))
+            identity = repr((sorted(self._members), self._algorithm.hint))
+            kind = _KINDS.index((rule, dtype))
             name, operation = _OPERATIONS[rule]
 
             def collective(flat: tf.Tensor) -> tf.Tensor:
@@ -227,7 +244,8 @@ class DeviceCollectives:
                         input=flat,
                         group_size=len(self._members),
                         group_key=zlib.crc32(identity.encode()) >> 2,
-                        instance_key=tf.size(flat),  # A key is tied to one shape for good.
+                        # A key is tied to one operation, dtype and shape for good.
+                        instance_key=tf.size(flat) % _SIZES * len(_KINDS) + kind,
                         ordering_token=[self._tokens[replica].handle],
                         communication_hint=self._algorithm.hint,
                     )

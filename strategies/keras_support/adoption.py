@@ -14,6 +14,7 @@ from strategies.keras_support.optimizers import attach
 from strategies.keras_support.scope import in_scope, is_keras, workers_of
 from strategies.keras_support.update import creating_slot
 from strategies.keras_support.update_rule import is_elementwise, slot_names
+from strategies.runtime import xla
 from strategies.runtime.patching import Wrapper, override
 from tfdist_values import _tf
 
@@ -31,6 +32,7 @@ def compile_in_scope(original: Wrapper, self: keras.Model, *args: Any, **kwargs:
     # Keras turns XLA off under a strategy, but ours compile a step between its exchanges.
     if wanted == "auto":
         wanted = any(device.device_type != "CPU" for device in tf.config.list_physical_devices())
+        wanted = wanted and xla.is_available()
     self._jit_compile = bool(wanted) and not self.run_eagerly and model_supports_jit(self)
     self._compile_config.config["jit_compile"] = self._jit_compile
     adopt(self, with_metrics=False)  # A subclass's `compile` may not have made them yet.

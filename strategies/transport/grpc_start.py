@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from strategies.cluster import network
 from strategies.cluster.addresses import split_address
+from strategies.runtime.logs import logger
 from strategies.transport import sockets
 from strategies.transport.meeting import Meeting
 from tfdist_values import _tf
@@ -25,6 +26,7 @@ _CONNECT_SECONDS = 20
 
 # The server cannot be stopped, and so outlives any process group.
 is_started = False
+_abort_would_hang = False
 
 
 def check_not_too_late() -> None:
@@ -163,4 +165,18 @@ def _keep_only(
 
 def abort(error: Exception) -> None:
     """Frees every blocked TensorFlow collective. None can run in this process afterwards."""
+    if _abort_would_hang:
+        logger.error("%s: %s", type(error).__name__, error)
+        os._exit(1)
     _tf.context.context().abort_collective_ops(tf.errors.ABORTED, str(error))
+
+
+@contextlib.contextmanager
+def exiting_in_place_of_abort() -> Iterator[None]:
+    """Surrounds the start of NCCL, which waits for every peer under the lock that `abort` needs."""
+    global _abort_would_hang
+    _abort_would_hang = True
+    try:
+        yield
+    finally:
+        _abort_would_hang = False

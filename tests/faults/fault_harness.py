@@ -21,7 +21,7 @@ DEADLINE = 90
 TRANSPORTS = ("mpi", "collective", "mpiexec")
 _HERE = Path(__file__).resolve().parent
 _ENVIRONMENT = {
-    **{k: v for k, v in os.environ.items() if not k.startswith(("TFDIST_", "TF_CONFIG"))},
+    **{k: v for k, v in os.environ.items() if not re.match("TFDIST_(?!TEST)|TF_CONFIG", k)},
     "CUDA_VISIBLE_DEVICES": "",
     "PYTHONUNBUFFERED": "1",
     "TF_CPP_MIN_LOG_LEVEL": "1",  # TensorFlow's warnings and errors count as unclean output.

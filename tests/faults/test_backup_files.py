@@ -62,7 +62,7 @@ class BackupFilesTest(parameterized.TestCase):
                 "body": lambda: [*two_layers(), layers.Dropout(0.1)]
             },
             r"\[\(2, 2\), \(2,\)\] there": {"body": lambda: [layers.Dense(3), layers.Dense(2)]},
-            "optimizer is adam, not adam_?w": {"optimizer": "adamw"},
+            "optimizer is adam\\w*, not adam_?w": {"optimizer": "adamw"},
             "optimizer has variables": {"optimizer": keras.optimizers.Adam(amsgrad=True)},
         }.items():
             with self.assertRaisesRegex(ValueError, f"{self.folder}.*another model.*{text}"):

@@ -43,12 +43,14 @@ def choose_cards() -> tuple[list[str], str]:
     if not gpus:
         os.environ[STAND_INS] = "1"
         return ["CPU:1", "CPU:2"], "none, so two virtual CPUs stand in. This tests no hardware."
+    if len(gpus) == 1:
+        halves = [tf.config.LogicalDeviceConfiguration(memory_limit=1024)] * 2
+        tf.config.set_logical_device_configuration(gpus[0], halves)
+    tf.config.list_logical_devices()  # A plug-in's devices have no details until they have started.
     names = [tf.config.experimental.get_device_details(gpu).get("device_name") for gpu in gpus]
     build = tf.sysconfig.get_build_info()
     text = f"{names}, CUDA {build.get('cuda_version')}, cuDNN {build.get('cudnn_version')}"
     if len(gpus) == 1:
-        halves = [tf.config.LogicalDeviceConfiguration(memory_limit=1024)] * 2
-        tf.config.set_logical_device_configuration(gpus[0], halves)
         text += ". One card is divided in two, so this does not test NCCL."
     return [f"GPU:{index}" for index in range(max(len(gpus), 2))], text
 

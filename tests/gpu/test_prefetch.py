@@ -1,7 +1,4 @@
-"""Steps find their rows on the cards, for which virtual CPUs stand in."""
-
-import os
-from unittest import mock
+"""Steps find their rows on the GPUs."""
 
 import keras
 import numpy as np
@@ -11,7 +8,7 @@ from absl.testing import parameterized
 import strategies
 from strategies.inputs import card_prefetch
 
-CARDS = ["CPU:1", "CPU:2"]
+CARDS = ["GPU:0", "GPU:1"]
 X = np.random.default_rng(0).normal(size=(15, 3)).astype("float32")
 
 
@@ -31,7 +28,6 @@ def fitted(strategy, data, **options):
 class CardPrefetchTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        self.enter_context(mock.patch.dict(os.environ, TFDIST_CPUS_AS_GPUS="1"))
         self.strategy = strategies.MirroredStrategy(CARDS)
 
     def test_slices_are_on_the_cards_before_the_step_asks(self):
@@ -97,3 +93,26 @@ class CardPrefetchTest(parameterized.TestCase):
         dataset = self.strategy.distribute_datasets_from_function(own, options)
         expected = fitted(tf.distribute.get_strategy(), rows(14).batch(6))
         np.testing.assert_allclose(fitted(self.strategy, dataset), expected, atol=1e-5)
+
+    @parameterized.parameters(True, False)
+    def test_a_lone_workers_batches_pass_through_no_python(self, from_function):
+        numbers = tf.data.Dataset.range(6)
+        dataset = (
+            self.strategy.distribute_datasets_from_function(lambda _: numbers.batch(2))
+            if from_function
+            else self.strategy.experimental_distribute_dataset(numbers.batch(4))
+        )
+        iterator = iter(dataset)
+        take = tf.function(lambda: next(iterator).values).get_concrete_function()
+        self.assertEqual([op for op in take.graph.get_operations() if "PyFunc" in op.type], [])
+        self.assertEqual([part.numpy().tolist() for part in take()], [[0, 1], [2, 3]])
+        self.assertEqual([part.device[-5:] for part in next(iterator).values], CARDS)
+
+    @parameterized.parameters((False, ["CPU:0"] * 2), (True, CARDS))
+    def test_input_options_choose_the_device(self, placed, expected):
+        mode = tf.distribute.InputReplicationMode.PER_REPLICA
+        dataset = self.strategy.distribute_datasets_from_function(
+            lambda _: tf.data.Dataset.range(4).batch(2),
+            tf.distribute.InputOptions(False, mode, placed),
+        )
+        self.assertEqual([part.device[-5:] for part in next(iter(dataset)).values], expected)

@@ -1,4 +1,4 @@
-"""Workers whose virtual CPUs stand in for cards: `card_scenarios.py NAME JSON_ARGUMENTS`."""
+"""Workers on the stand-in GPU: `gpu_scenarios.py NAME JSON_ARGUMENTS`."""
 
 import json
 import os
@@ -9,29 +9,36 @@ import time
 import keras
 import numpy as np
 import tensorflow as tf
-from fault_scenarios import ME, make_step, mark_fault, must_raise, publish, use_cpus
+from fault_scenarios import ME, make_step, mark_fault, must_raise, publish
 
 import strategies
 
 
-def join(cards, **options):
-    os.environ["TFDIST_CPUS_AS_GPUS"] = "1"
-    use_cpus(1 + cards)
+def join(gpus, **options):
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpus
     return strategies.MultiWorkerMirroredStrategy(**options)
 
 
-def divides(cards):
-    strategy = join(cards[ME])
+def divides(gpus):
+    strategy = join(gpus[ME])
     make_step(strategy, traced=True)
     again = strategies.MultiWorkerMirroredStrategy()
-    assert strategy.extended._communicator.has_device_collectives
+    assert strategy.extended._communicator.algorithm.hint == "nccl"
     assert again.extended.worker_devices == strategy.extended.worker_devices
-    publish(f"cards-{ME}", [name[-5:] for name in strategy.extended.worker_devices])
+    publish(f"gpus-{ME}", [gpu.name[-5:] for gpu in tf.config.get_visible_devices("GPU")])
+
+
+def lost_while_nccl_starts():
+    if ME == 1:
+        os.environ["STAND_IN_DIES_IN_NCCL_START"] = "1"
+        mark_fault()
+    join("0,1")
+    print("UNREACHABLE")
 
 
 def lost_in_a_device_collective(fault, seconds=None):
     """Worker 1 passes the comparison of shapes, and is lost while worker 0 waits on its card."""
-    patient = join(2)
+    patient = join("0,1")
     patient.barrier()
     strategy = strategies.MultiWorkerMirroredStrategy(timeout=seconds)
 
@@ -57,24 +64,9 @@ def lost_in_a_device_collective(fault, seconds=None):
         step(tf.constant(True))
 
 
-def compressed():
-    """Each worker's gradient is beyond float16's range, and needs more bits than it has."""
-    strategy = join(2, compression="fp16")
-    exact = np.float32([3e6, 1e6 + 1, -2.5e5])
-    with strategy.scope():
-        weight, optimizer = keras.Variable(np.zeros(3, "float32")), keras.optimizers.SGD(1.0)
-        optimizer.build([weight])
-    arguments = [tf.constant(exact)], [weight]
-    tf.function(lambda: strategy.run(optimizer.apply, arguments), autograph=False)()
-    launched = strategy.extended._communicator._ring._functions
-    assert tf.float16 in [dtype for _, _, dtype in launched]
-    np.testing.assert_allclose(weight.numpy(), -2 * exact, rtol=1e-3)
-    assert weight.numpy()[1] != -2 * exact[1]
-
-
 def fits():
     """The unseeded shuffle makes worker 1 drop what it has prefetched, for the chief's batch."""
-    strategy = join(2)
+    strategy = join("0,1")
     x = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")
     rows = tf.data.Dataset.from_tensor_slices((x, x[:, :1]))
     feeds = [rows.batch(10), rows.take(31).batch(16), rows.shuffle(32).batch(32)]
@@ -83,7 +75,7 @@ def fits():
         with each.scope():
             layer = keras.layers.Dense(1, kernel_initializer="ones")
             model = keras.Sequential([keras.Input((3,)), layer])
-            model.compile("sgd", "mse")
+            model.compile("sgd", "mse", jit_compile=False)
         for feed in feeds:
             model.fit(feed, epochs=2, verbose=0, shuffle=False)
         results.append(model.predict(x, batch_size=10, verbose=0))
