@@ -170,10 +170,10 @@ def stays_flat(transport: str, steps: int, seed: int) -> bool:
     return flat
 
 
-def draw_fault(dice: random.Random, calm: Attempt, transport: str) -> Attempt:
+def draw_fault(dice: random.Random, uninterrupted: Attempt, transport: str) -> Attempt:
     workers = dice.randint(1, 4)
     return dataclasses.replace(
-        calm,
+        uninterrupted,
         workers=workers,
         transport=transport,
         fault=dice.choice([KILL, KILL, TERM, TERM_LAUNCHER]),
@@ -210,10 +210,12 @@ def report_losses(attempts: list[Attempt], results: list[list[Event]]) -> bool:
 
 def survives_faults(transports: list[str], faults: int, seed: int) -> bool:
     dice = random.Random(seed)
-    calm = Attempt(1, transports[0], EPOCHS_PER_FAULT * faults + 1, seed)
-    attempts = [draw_fault(dice, calm, transports[i % len(transports)]) for i in range(faults)]
-    results = run_all([*attempts, dataclasses.replace(calm, workers=2)])
-    (expected,) = run_all([calm])
+    uninterrupted = Attempt(1, transports[0], EPOCHS_PER_FAULT * faults + 1, seed)
+    attempts = [
+        draw_fault(dice, uninterrupted, transports[i % len(transports)]) for i in range(faults)
+    ]
+    results = run_all([*attempts, dataclasses.replace(uninterrupted, workers=2)])
+    (expected,) = run_all([uninterrupted])
     kept = report_losses(attempts, results)
     # Training forgets an early mistake, so each step's loss is compared too.
     losses = {e["step"]: e["loss"] for e in select(expected, "step")}
@@ -222,7 +224,7 @@ def survives_faults(transports: list[str], faults: int, seed: int) -> bool:
     weights = [select(events, "end")[0]["weights"] for events in (results[-1], expected)]
     gap = max(abs(ours - theirs) for ours, theirs in zip(*weights, strict=True))
     print(
-        f"No hang. Over {len(losses)} steps, the gap to a calm run on one worker is at most "
+        f"No hang. Over {len(losses)} steps, the gap to one uninterrupted worker is at most "
         f"{loss_gap:.1e} in any step's loss, and {gap:.1e} in the last weights."
     )
     return kept and max(gap, loss_gap) <= MAX_GAP

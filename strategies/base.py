@@ -49,14 +49,14 @@ class SynchronousStrategy(tf.distribute.Strategy):
         self._shard_optimizer = shard_optimizer
         self._count_conversions: Conversions = {}
         local = device_names.resolve_devices(devices)
-        mine = [local, device_names.cards(local)]
-        members, cards = zip(*workers.gather_json("start-up", mine), strict=True)
-        all_cards = [card for on_worker in cards for card in on_worker]
+        mine = [local, device_names.gpu_identities(local)]
+        members, gpu_identities = zip(*workers.gather_json("start-up", mine), strict=True)
+        gpus = [gpu for on_worker in gpu_identities for gpu in on_worker]
         algorithm = choose_algorithm(
             cross_device_ops,
             implementation=getattr(getattr(options, "implementation", None), "name", "AUTO"),
-            all_gpus=None not in all_cards,
-            shared_card=len(set(all_cards)) < len(all_cards),
+            all_gpus=None not in gpus,
+            shared_gpu=len(set(gpus)) < len(gpus),
         )
         bytes_per_pack = getattr(options, "bytes_per_pack", 0)
         communicator = Communicator(local, members, workers, algorithm, bytes_per_pack)

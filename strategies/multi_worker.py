@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from strategies.base import SynchronousStrategy
 from strategies.checkpoint import preemption, saver
-from strategies.cluster.devices import is_gpu, make_virtual_cpus, visible_cards
+from strategies.cluster.devices import is_gpu, make_virtual_cpus, visible_gpus
 from strategies.cluster.discovery import discover
 from strategies.cluster.membership import Membership
 from strategies.collectives.compression import find_compression
@@ -65,7 +65,7 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         workers = Workers(join.join(membership, seconds), seconds, compress)
         if workers.process_group and workers.process_group.transport.name == "mpi":
             on_gpus = isinstance(devices, Iterable) and set(map(is_gpu, devices)) == {True}
-            on_gpus = on_gpus or (devices is None and bool(visible_cards()))
+            on_gpus = on_gpus or (devices is None and bool(visible_gpus()))
             if all(workers.gather_json("start-up", on_gpus)):
                 join.start_server(membership, seconds)  # NCCL's ranks connect through it.
         if workers.size > 1:

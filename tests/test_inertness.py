@@ -129,9 +129,9 @@ class InertnessTest(absltest.TestCase):
         for each in (model, model.optimizer, callback):
             self.assertTrue(inspect.getmodule(type(each)).__name__.startswith("keras."))
             self.assertNotIn(b"strategies", pickle.dumps(each))
-        for twin in (copy.deepcopy(callback), pickle.loads(pickle.dumps(callback))):
-            twin.model.fit(ROWS, ROWS, verbose=0, callbacks=[twin])
-            self.assertEqual(int(twin.model.optimizer.iterations), 2)
+        for duplicate in (copy.deepcopy(callback), pickle.loads(pickle.dumps(callback))):
+            duplicate.model.fit(ROWS, ROWS, verbose=0, callbacks=[duplicate])
+            self.assertEqual(int(duplicate.model.optimizer.iterations), 2)
         self.assertEqual(int(model.optimizer.iterations), 1)
 
 

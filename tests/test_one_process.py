@@ -101,7 +101,7 @@ class ReplicaTest(parameterized.TestCase):
                 np.testing.assert_allclose(copy.numpy(), offset + 0.5)
 
     @parameterized.named_parameters(*MODES)
-    def test_unlike_collectives_name_both_and_leave_nothing_behind(self, mode):
+    def test_different_collectives_name_both_and_leave_nothing_behind(self, mode):
         strategy = jobs.mirrored(2)
 
         def run(make):

@@ -77,9 +77,9 @@ def resolve_devices(devices: Iterable[Device] | None) -> tuple[str, ...]:
 
 
 def is_gpu(device: Device) -> bool:
-    """Whether a device is a card, or stands in for one.
+    """Whether a device is a GPU, or stands in for one.
 
-    With TFDIST_CPUS_AS_GPUS=1, every CPU but the first does, so that the code for cards can run
+    With TFDIST_CPUS_AS_GPUS=1, every CPU but the first does, so that the code for GPUs can run
     where there are none.
     """
     name = str(getattr(device, "name", device)).upper()
@@ -87,8 +87,8 @@ def is_gpu(device: Device) -> bool:
     return "GPU" in name or stands_in
 
 
-def visible_cards() -> list[str]:
-    """Identifies each card that TensorFlow may use, across hosts. This does not start it."""
+def visible_gpus() -> list[str]:
+    """Identifies each GPU that TensorFlow may use, across hosts. This does not start it."""
     physical = tf.config.get_visible_devices("GPU")
     if not physical:
         return _stand_ins()
@@ -98,8 +98,8 @@ def visible_cards() -> list[str]:
     return [gpus.identity(name, reachable, socket.gethostname()) for name in names]
 
 
-def keep_cards(kept: slice) -> list[str] | None:
-    """Hides the other `visible_cards`. If it is too late, returns the kept ones' devices."""
+def keep_gpus(kept: slice) -> list[str] | None:
+    """Hides the other `visible_gpus`. If it is too late, returns the kept ones' devices."""
     physical = tf.config.get_visible_devices("GPU")
     if not physical:
         return _stand_ins()[kept]
@@ -107,20 +107,20 @@ def keep_cards(kept: slice) -> list[str] | None:
         tf.config.set_visible_devices(physical[kept], "GPU")
         return None
     positions = range(len(physical))[kept]
-    return [f"GPU:{i}" for i, position in enumerate(_card_positions()) if position in positions]
+    return [f"GPU:{i}" for i, position in enumerate(_gpu_positions()) if position in positions]
 
 
-def cards(devices: Sequence[str]) -> list[str | None]:
-    """Identifies the card behind each GPU, across hosts. Virtual GPUs have their card's."""
+def gpu_identities(devices: Sequence[str]) -> list[str | None]:
+    """Identifies the GPU behind each GPU, across hosts. Virtual GPUs have their GPU's."""
     if not any("GPU" in device for device in devices):
         return [f"{socket.gethostname()}/{os.getpid()}{d}" if is_gpu(d) else None for d in devices]
-    visible = visible_cards()
-    by_logical_index = [visible[position] for position in _card_positions()]
+    visible = visible_gpus()
+    by_logical_index = [visible[position] for position in _gpu_positions()]
     return [by_logical_index[int(d.rpartition(":")[2])] if is_gpu(d) else None for d in devices]
 
 
-def _card_positions() -> list[int]:
-    """Returns the position of each logical GPU's card among the visible ones."""
+def _gpu_positions() -> list[int]:
+    """Returns the position of each logical GPU's GPU among the visible ones."""
     physical = enumerate(tf.config.get_visible_devices("GPU"))
     return [i for i, gpu in physical for _ in range(_count_parts(gpu))]
 

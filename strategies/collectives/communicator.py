@@ -250,7 +250,7 @@ def _detached(tensor: tf.Tensor) -> tf.Tensor:
     """Hides the way from a collective's input to its result, which differs between replicas.
 
     A graph's gradients are traced breadth first, even through `tf.stop_gradient`, so the replicas
-    would put the collectives of the backward pass in unlike orders. Integers end that search.
+    would put the collectives of the backward pass in different orders. Integers end that search.
     """
     if not (tensor.dtype.is_floating or tensor.dtype.is_complex):
         return tensor

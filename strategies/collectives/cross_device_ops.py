@@ -153,11 +153,11 @@ def choose_algorithm(
     cross_device_ops: tf.distribute.CrossDeviceOps | None,
     implementation: str,
     all_gpus: bool,
-    shared_card: bool,
+    shared_gpu: bool,
 ) -> Algorithm:
     """Returns how a strategy sums, given the user's choice and the devices of all workers.
 
-    `shared_card` says that two replicas of the job are on one GPU, which NCCL refuses.
+    `shared_gpu` says that two replicas of the job are on one GPU, which NCCL refuses.
     """
     choice = _as_ours(cross_device_ops)
     if isinstance(choice, ReductionToOneDevice):
@@ -165,12 +165,12 @@ def choose_algorithm(
     if isinstance(choice, HierarchicalCopyAllReduce):
         return Algorithm("ring", choice.num_packs)
     num_packs = choice.num_packs if choice else 1
-    if all_gpus and not shared_card and implementation != "RING":
+    if all_gpus and not shared_gpu and implementation != "RING":
         return Algorithm("nccl", num_packs)
     if all_gpus and implementation != "RING":
         logger.warning(
             "Two replicas share one GPU, which NCCL refuses, so TensorFlow's slower ring will sum "
-            "instead. To use NCCL, give each replica a card of its own, as `tfdist run` does."
+            "instead. To use NCCL, give each replica a GPU of its own, as `tfdist run` does."
         )
     elif choice is not None or implementation == "NCCL":
         logger.warning("NCCL needs a GPU of its own for every replica, so it will not be used.")

@@ -11,7 +11,7 @@ class Flags:
     Attributes:
         stop: Asks all workers to take the next batch for the end of their data.
         digest: Up to 32 bits, of something that must be alike on all before a step.
-        on_unlike_digests: Called on every worker if it is not.
+        on_different_digests: Called on every worker if it is not.
         stopped: Whether any worker asked to stop, in the last exchange.
         signalled: Whether this worker has had a SIGTERM.
         any_signalled: Whether any had, as far as the exchanges have told. It is alike on all.
@@ -20,7 +20,7 @@ class Flags:
 
     stop: bool = False
     digest: int = 0
-    on_unlike_digests: Callable[[], None] | None = None
+    on_different_digests: Callable[[], None] | None = None
     stopped: bool = False
     signalled: bool = False
     any_signalled: bool = False
@@ -35,5 +35,5 @@ class Flags:
     def receive(self, by_worker: Sequence[int]) -> None:
         self.stopped = any(flags & 1 for flags in by_worker)
         self.any_signalled, self.is_fresh = any(flags & 2 for flags in by_worker), True
-        if len({flags >> 2 for flags in by_worker}) > 1 and self.on_unlike_digests is not None:
-            self.on_unlike_digests()
+        if len({flags >> 2 for flags in by_worker}) > 1 and self.on_different_digests is not None:
+            self.on_different_digests()

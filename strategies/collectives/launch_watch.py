@@ -16,7 +16,7 @@ _OPERATION = "a collective between the devices"
 class LaunchWatch:
     """Counts, on the host, the launches that each replica has reached and has finished.
 
-    Nothing on a card waits for these counts. A replica that still computes has reached none, so
+    Nothing on a GPU waits for these counts. A replica that still computes has reached none, so
     a slow step is no wait.
     """
 
@@ -43,7 +43,7 @@ class LaunchWatch:
 
     def _count(self, counter: tf.Variable, after: list[tf.Tensor]) -> None:
         with tf.control_dependencies(after):
-            ready = tf.no_op()  # On the card, so that one edge leaves it.
+            ready = tf.no_op()  # On the GPU, so that one edge leaves it.
         with tf.device(self._host), tf.control_dependencies([ready]):
             tf.raw_ops.AssignAddVariableOp(resource=counter.handle, value=tf.constant(1, tf.int64))
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-_UNLIKE = "The replicas reduce unlike shapes:"
+_DIFFERENT = "The replicas reduce different shapes:"
 _ELEMENTWISE = {
     "SUM": (np.add, tf.add),
     "MIN": (np.minimum, tf.minimum),
@@ -36,12 +36,12 @@ class Rule(NamedTuple):
             return tf.concat(parts, self.axis)
         if self == SAME_SHAPES:
             alike = tf.reduce_all(tf.equal(tf.stack(parts), parts[0]))
-            check = tf.raw_ops.Assert(condition=alike, data=[tf.constant(_UNLIKE), *parts])
+            check = tf.raw_ops.Assert(condition=alike, data=[tf.constant(_DIFFERENT), *parts])
             with tf.control_dependencies([] if check is None else [check]):
                 return tf.identity(parts[0])
         if self.kind in ("SUM", "SCATTER"):
             return tf.raw_ops.AddN(inputs=parts)
-        # Stacking refuses unlike shapes, which the binary operation would broadcast.
+        # Stacking refuses different shapes, which the binary operation would broadcast.
         result, *rest = tf.unstack(tf.stack(parts), len(parts))
         for part in rest:
             result = _ELEMENTWISE[self.kind][1](result, part)
@@ -49,7 +49,7 @@ class Rule(NamedTuple):
 
     def on_arrays(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         if self == SAME_SHAPES and len({part.item() for part in parts}) > 1:
-            raise ValueError(f"{_UNLIKE} {[part.item().decode() for part in parts]}")
+            raise ValueError(f"{_DIFFERENT} {[part.item().decode() for part in parts]}")
         if self in (FIRST, SAME_SHAPES):
             return parts[0]
         if self.kind == "CONCAT":

@@ -6,7 +6,7 @@ import tensorflow as tf
 class SharedCheck:
     """The comparison that a replica's next launches may join, if all replicas trace them alike.
 
-    It is of constants, so it runs on the host while the cards still compute.
+    It is of constants, so it runs on the host while the GPUs still compute.
 
     Attributes:
         passed: What a launch must wait for. Empty until the comparison has been traced.

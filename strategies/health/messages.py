@@ -11,7 +11,7 @@ def mismatch_message(sides: dict[int, str]) -> str:
     lines = "".join(f"\n  worker {w}: {excerpt(sides[w], alike)}" for w in sorted(sides))
     if any(signature.startswith(VARIABLE_CREATION) for signature in sides.values()):
         return (
-            f"The workers build unlike models, or build them at different points:{lines}\nEvery "
+            f"The workers build different models, or build them at different points:{lines}\nEvery "
             "worker must create the same variables in the strategy's scope, in one order."
         )
     if any(FROM_THREAD in signature for signature in sides.values()):

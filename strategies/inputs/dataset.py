@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from strategies.collectives.communicator import Communicator
 from strategies.inputs import batch_spec as batches
-from strategies.inputs import card_prefetch, shard_policy
+from strategies.inputs import gpu_prefetch, shard_policy
 from strategies.inputs.batch_spec import Layout
 from strategies.inputs.inspection import Pipeline
 from strategies.inputs.iterator import DistributedIterator
@@ -25,7 +25,7 @@ _Transform = Callable[[tf.data.Dataset], tf.data.Dataset]
 class DistributedDataset(tf.distribute.DistributedDataset):
     """Yields each step's input for this worker's replicas."""
 
-    _prefetches_to_cards = _is_uncut = False
+    _prefetches_to_gpus = _is_uncut = False
 
     def __init__(
         self,
@@ -62,8 +62,8 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         return name, route
 
     def _iterators(self, route: Route) -> list[Any]:
-        if self._prefetches_to_cards and tf.executing_eagerly():
-            return route.feed.card_iterators(route.datasets)
+        if self._prefetches_to_gpus and tf.executing_eagerly():
+            return route.feed.gpu_iterators(route.datasets)
         return list(map(iter, route.datasets))
 
     def __tf_tracing_type__(self, context: Any) -> tf.types.experimental.TraceType:
@@ -90,18 +90,18 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         return uncut
 
     def prefetch_to_devices(self) -> "DistributedDataset":
-        """Returns the same steps, with each replica's rows copied to its card ahead of time.
+        """Returns the same steps, with each replica's rows copied to its GPU ahead of time.
 
         Call it after any `map` or `prefetch`. Its iterators must be read outside `tf.function`, and
         cannot be checkpointed. It changes nothing on CPUs, or for batches that hold anything but
         dense numbers with rows.
         """
-        return self._with_card_prefetch(True)
+        return self._with_gpu_prefetch(True)
 
-    def _with_card_prefetch(self, is_wanted: bool) -> "DistributedDataset":
+    def _with_gpu_prefetch(self, is_wanted: bool) -> "DistributedDataset":
         result, feed = copy.copy(self), self._feed
-        can_prefetch = card_prefetch.can_prefetch(feed._communicator, feed._specs)
-        result._prefetches_to_cards = is_wanted and feed.to_device and can_prefetch
+        can_prefetch = gpu_prefetch.can_prefetch(feed._communicator, feed._specs)
+        result._prefetches_to_gpus = is_wanted and feed.to_device and can_prefetch
         return result
 
     def map(self, map_func: Callable[..., Any], *args: Any, **kwargs: Any) -> "DistributedDataset":

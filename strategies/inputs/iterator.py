@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies.inputs import card_prefetch, closing
+from strategies.inputs import closing, gpu_prefetch
 from strategies.inputs.shard_policy import DIVIDED, PLAIN
 from strategies.inputs.sharding import Feed, GlobalBatches, Route
 from strategies.inputs.specs import DistributedIteratorSpec
@@ -71,7 +71,7 @@ class DistributedIterator(
             self._go_on_from(self._cursor.skipping(count))
         else:
             is_alike = isinstance(self._feed, GlobalBatches)  # Then no worker needs to ask another.
-            if is_alike and count > _FEW and not card_prefetch.is_among(self._iterators):
+            if is_alike and count > _FEW and not gpu_prefetch.is_among(self._iterators):
                 _drain(self._iterators[0], count - 1)
                 count, self._steps_left = 1, -1
             for _ in range(count):
@@ -79,7 +79,7 @@ class DistributedIterator(
                     break
 
     def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        card_prefetch.refuse(self._iterators, "checkpointed")
+        gpu_prefetch.refuse(self._iterators, "checkpointed")
         if self._route == DIVIDED:
             if self._position is None:
                 self._position = _Position(self)
@@ -88,7 +88,7 @@ class DistributedIterator(
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """A checkpoint only fits the route that wrote it, so restoring one switches to that."""
-        card_prefetch.refuse(self._iterators, "checkpointed")
+        gpu_prefetch.refuse(self._iterators, "checkpointed")
         route = name.rpartition("_")[0]
         if route != self._route and self._owner is not None and route in self._owner._routes:
             self._read_from(*self._owner._route(False, route))
@@ -109,7 +109,7 @@ class DistributedIterator(
 
     @property
     def _type_spec(self) -> DistributedIteratorSpec:
-        card_prefetch.refuse(self._iterators, "passed to a tf.function")
+        gpu_prefetch.refuse(self._iterators, "passed to a tf.function")
         specs = [iterator._type_spec for iterator in self._iterators]
         return DistributedIteratorSpec(DistributedIterator, self._feed, specs)
 

@@ -105,7 +105,7 @@ class JoinedBatches(GlobalBatches):
     def uncut(self) -> "WholeJoinedBatches":
         return WholeJoinedBatches(self._communicator, self.layout, self._parsed, self._final)
 
-    def card_iterators(self, datasets: Sequence[tf.data.Dataset]) -> list[Any]:
+    def gpu_iterators(self, datasets: Sequence[tf.data.Dataset]) -> list[Any]:
         return list(map(iter, datasets))  # A batch exists only after the exchange.
 
     def read(self, iterators: Sequence[Any], serial: tf.Tensor) -> tuple[tf.Tensor, Any]:

@@ -183,7 +183,7 @@ def _by_file(
         )
         for worker, digest in enumerate(digests):
             if digest != digests[0]:
-                raise sharding.unlike_lists(worker)
+                raise sharding.different_lists(worker)
         return PLAIN
 
     shards.choose = lambda in_graph: compare_lists()

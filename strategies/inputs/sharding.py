@@ -15,7 +15,7 @@ import tensorflow as tf
 from strategies.cluster.devices import is_gpu
 from strategies.collectives.communicator import Communicator
 from strategies.inputs import batch_spec as batches
-from strategies.inputs import card_prefetch, replica_rows
+from strategies.inputs import gpu_prefetch, replica_rows
 from strategies.inputs.batch_spec import Layout
 from strategies.inputs.inspection import Pipeline
 from strategies.runtime.logs import logger
@@ -44,7 +44,7 @@ def retyped(dataset: tf.data.Dataset, spec: Any) -> tf.data.Dataset:
     return _tf.dataset_ops._RestructuredDataset(dataset, spec)
 
 
-def unlike_lists(worker: int) -> ValueError:
+def different_lists(worker: int) -> ValueError:
     return ValueError(
         f"worker 0 and worker {worker} list different files, or in another order, so they cannot "
         f"divide them. Sort the names. {OWN_DATA}"
@@ -109,7 +109,7 @@ class Feed(abc.ABC):
         devices = self._communicator.devices
         if self.to_device and (len(devices) > 1 or is_gpu(devices[0])):
             pairs = zip(devices, slices, strict=True)
-            slices = [[card_prefetch.on_card(v, device) for v in own] for device, own in pairs]
+            slices = [[gpu_prefetch.on_gpu(v, device) for v in own] for device, own in pairs]
         return self.remembered(self.layout.nest_replicas(slices, PerReplica))
 
     def remembered(self, element: Any) -> Any:
@@ -119,8 +119,8 @@ class Feed(abc.ABC):
         return replica_rows.remember(element) if are_rows else element
 
     @abc.abstractmethod
-    def card_iterators(self, datasets: Sequence[tf.data.Dataset]) -> list[Any]:
-        """Returns iterators for `read` that prefetch to the cards, if this feed can use such."""
+    def gpu_iterators(self, datasets: Sequence[tf.data.Dataset]) -> list[Any]:
+        """Returns iterators for `read` that prefetch to the GPUs, if this feed can use such."""
 
     @abc.abstractmethod
     def _slice_specs(self) -> Sequence[Sequence[Any]]:
@@ -164,8 +164,8 @@ class GlobalBatches(Feed):
         """Returns a feed that reads the same pipeline, and yields whole batches."""
         return WholeBatches(self._communicator, self.layout)
 
-    def card_iterators(self, datasets: Sequence[tf.data.Dataset]) -> list[Any]:
-        return [card_prefetch.of_global_batches(datasets[0], self._communicator)]
+    def gpu_iterators(self, datasets: Sequence[tf.data.Dataset]) -> list[Any]:
+        return [gpu_prefetch.of_global_batches(datasets[0], self._communicator)]
 
     def _replicas(self) -> range:
         first = self._communicator.first_replica
@@ -192,13 +192,13 @@ class GlobalBatches(Feed):
             is_data, leaves = self._on_host(
                 self._agree, [is_data, mark, serial], leaves, self._specs
             )
-        with tf.device(self.workers.host):  # Or all rows would pass through the first card.
+        with tf.device(self.workers.host):  # Or all rows would pass through the first GPU.
             return is_data, self._cut(leaves)
 
     def _cut(self, leaves: Any) -> list[list[Any]]:
         count = self._communicator.num_replicas
         by_leaf = [
-            card_prefetch.copies(leaf)
+            gpu_prefetch.copies(leaf)
             or [batches.slice_rows(leaf, r, count) for r in self._replicas()]
             for leaf in leaves
         ]
@@ -280,10 +280,10 @@ class ReplicaBatches(Feed):
     def _slice_specs(self) -> Sequence[Sequence[Any]]:
         return [self._specs] * len(self._communicator.devices)
 
-    def card_iterators(self, datasets: Sequence[tf.data.Dataset]) -> list[Any]:
-        cards, step = self._communicator.devices, len(datasets)
+    def gpu_iterators(self, datasets: Sequence[tf.data.Dataset]) -> list[Any]:
+        gpus, step = self._communicator.devices, len(datasets)
         return [
-            card_prefetch.of_replica_batches(dataset, self.workers.host, cards[index::step])
+            gpu_prefetch.of_replica_batches(dataset, self.workers.host, gpus[index::step])
             for index, dataset in enumerate(datasets)
         ]
 
@@ -352,7 +352,7 @@ class ReplicaBatches(Feed):
     def _check(self, marks: np.ndarray, serial: np.ndarray, has_data: bool) -> None:
         """Raises unless the workers' marks show that they have divided the same data."""
         if (marks != marks[0]).any():
-            raise unlike_lists(int((marks != marks[0]).argmax()))
+            raise different_lists(int((marks != marks[0]).argmax()))
 
     @functools.cached_property
     def _dense_pieces(self) -> list[int]:

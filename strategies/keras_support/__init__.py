@@ -1,4 +1,7 @@
-"""All that knows about Keras's internals. The hooks do nothing under any other strategy."""
+"""All that knows about Keras's internals. Its hooks do nothing under any other strategy.
+
+Read `hooks.py` first, which lists every function that is wrapped, and by which module.
+"""
 
 import functools
 from typing import Any
@@ -10,17 +13,20 @@ def install() -> None:
 
     if keras.backend.backend() != "tensorflow":
         return
-    from strategies.keras_support import hooks, layers
+    from strategies.keras_support import hooks
+    from strategies.keras_support.layers import layer_state
     from strategies.runtime import frameworks, patches
 
     patches.install()
     hooks.install()
     saving_modules = ("keras.src.export.", "keras.src.saving.")
-    frameworks.supported.append(frameworks.Framework(saving_modules, layers.carry_global_state))
+    frameworks.supported.append(
+        frameworks.Framework(saving_modules, layer_state.carry_global_state)
+    )
 
 
 def note_job(strategy: Any) -> None:
     """While a strategy of several workers lives, a `fit` outside it gets a warning."""
-    from strategies.keras_support import calls
+    from strategies.keras_support.fit import calls
 
     calls.jobs.add(strategy)

@@ -9,11 +9,11 @@ import keras
 import tensorflow as tf
 from keras.src.trainers.trainer import model_supports_jit
 
-from strategies.keras_support import metrics
-from strategies.keras_support.optimizers import attach
+from strategies.keras_support.fit import metrics
+from strategies.keras_support.optimizers.applying import attach
+from strategies.keras_support.optimizers.update import creating_slot
+from strategies.keras_support.optimizers.update_rule import is_elementwise, slot_names
 from strategies.keras_support.scope import in_scope, is_keras, workers_of
-from strategies.keras_support.update import creating_slot
-from strategies.keras_support.update_rule import is_elementwise, slot_names
 from strategies.runtime import xla
 from strategies.runtime.patching import Wrapper, override
 from tfdist_values import _tf

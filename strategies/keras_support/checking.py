@@ -50,7 +50,7 @@ def install(observer: Observer) -> None:
     from keras.src.backend.tensorflow import random
     from keras.src.optimizers.base_optimizer import BaseOptimizer
 
-    from strategies.keras_support import update
+    from strategies.keras_support.optimizers import update
 
     applying = threading.local()
 

@@ -1,4 +1,4 @@
-"""How the workers compare their optimizers and report unlike weights, in Keras 2 and 3 alike."""
+"""How the workers compare their optimizers and report different weights, in Keras 2 and 3 alike."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -49,7 +49,7 @@ def check_settings(by_worker: Sequence[Mapping[str, str]]) -> None:
                 )
 
 
-def warn_of_unlike_variable(name: str, worker: int) -> None:
+def warn_of_different_variable(name: str, worker: int) -> None:
     logger.warning(
         "Variable %r differs between worker 0 and worker %d, so all workers take the chief's "
         "values. To do without this warning, load or set them on every worker.",

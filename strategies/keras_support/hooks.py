@@ -7,20 +7,10 @@ from typing import NamedTuple
 
 import keras
 
-from strategies.keras_support import (
-    adoption,
-    batch_norm,
-    callbacks,
-    calls,
-    epochs,
-    layers,
-    losses,
-    optimizers,
-    row_wise,
-    saving,
-    steps,
-    variables,
-)
+from strategies.keras_support import adoption, saving, variables
+from strategies.keras_support.fit import callbacks, calls, epochs, steps
+from strategies.keras_support.layers import batch_norm, layer_state, losses, row_wise
+from strategies.keras_support.optimizers import applying
 from strategies.runtime import versions
 from strategies.runtime.patching import IN_REPLICAS, Patch, Wrapper
 
@@ -59,7 +49,7 @@ PERMANENT = (
     Hook(_SAVING, "save_model", "model filepath", saving.save),
     Hook(_SAVING, "save_weights_only", "model filepath", saving.save),
     Hook(_LEGACY, "save_model_to_hdf5", "model filepath", saving.save),
-    Hook(_OPTIMIZER, "__init__", "self", optimizers.create),
+    Hook(_OPTIMIZER, "__init__", "self", applying.create),
     Hook("keras:Variable", "_initialize", "self value", variables.initialize),
     Hook("keras.callbacks:Callback", "set_model", "self model", callbacks.set_model),
 )
@@ -68,18 +58,18 @@ WHILE_FEEDING = (
     Hook("keras.src.backend.tensorflow.trainer:TFEpochIterator", "__init__", "self", epochs.create),
 )
 WHILE_REPLICAS_RUN = (
-    Hook(_OPTIMIZER, "apply", "self grads trainable_variables", optimizers.apply),
-    Hook(_SCALER, "apply", "self grads trainable_variables", optimizers.apply),
+    Hook(_OPTIMIZER, "apply", "self grads trainable_variables", applying.apply),
+    Hook(_SCALER, "apply", "self grads trainable_variables", applying.apply),
     Hook(_LOSS, "reduce_weighted_values", "values sample_weight mask reduction", losses.reduce),
     Hook("keras.src.losses.losses:LossFunctionWrapper", "call", "self", row_wise.call_loss),
     Hook("keras:Operation", "__call__", "self", row_wise.call_layer),
     Hook("keras.layers:BatchNormalization", "_moments", "self inputs mask", batch_norm.moments),
-    Hook("keras.layers:Embedding", "call", "self inputs", layers.look_up),
-    Hook("keras.random:SeedGenerator", "next", "self", layers.next_seed),
-    Hook(_LAYER, "_maybe_build", "self", layers.build_for_all_replicas),
-    Hook(_LAYER, "add_loss", "self loss", layers.add_loss),
-    Hook(_LAYER, "_get_own_losses", "self", layers.with_own_losses),
-    Hook(_LAYER, "_clear_losses", "self", layers.with_own_losses),
+    Hook("keras.layers:Embedding", "call", "self inputs", layer_state.look_up),
+    Hook("keras.random:SeedGenerator", "next", "self", layer_state.next_seed),
+    Hook(_LAYER, "_maybe_build", "self", layer_state.build_for_all_replicas),
+    Hook(_LAYER, "add_loss", "self loss", layer_state.add_loss),
+    Hook(_LAYER, "_get_own_losses", "self", layer_state.with_own_losses),
+    Hook(_LAYER, "_clear_losses", "self", layer_state.with_own_losses),
 )
 # Wrapped on single objects, and listed here only to be checked.
 _OVERRIDDEN = (

@@ -1,4 +1,7 @@
-"""Helpers for programs that run one process for each rank and use no strategy."""
+"""Helpers for programs that run one process for each rank and use no strategy.
+
+Read `ranks.py` first, and then `adam.py`.
+"""
 
 from strategies.mpi.adam import MpiAdamOptimizer
 from strategies.mpi.flat import assign_params_from_flat, flat_concat

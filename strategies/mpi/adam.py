@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from strategies.collectives.rules import Rule
-from strategies.keras_support import loss_scaling
+from strategies.keras_support.optimizers import loss_scaling
 from strategies.mpi import averaging
 from strategies.mpi.ranks import ranks_of
 from strategies.mpi.sync import copy_from_first

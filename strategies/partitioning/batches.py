@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from strategies.cluster.devices import is_gpu
 from strategies.collectives.communicator import Communicator
-from strategies.inputs import card_prefetch
+from strategies.inputs import gpu_prefetch
 from strategies.partitioning.global_tensor import GlobalTensor, Origin
 from strategies.partitioning.regions import tensors_with_rows
 from strategies.partitioning.view import GlobalView, first_axis_of
@@ -30,12 +30,12 @@ def slices_on_gpus(communicator: Communicator, batch: Any) -> list[PerReplica]:
     leaves = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
     if not is_gpu(communicator.devices[0]) or not all(map(_is_eager, leaves)):
         return []
-    if not card_prefetch.can_prefetch(communicator, list(map(tf.TensorSpec.from_tensor, leaves))):
+    if not gpu_prefetch.can_prefetch(communicator, list(map(tf.TensorSpec.from_tensor, leaves))):
         return []
     sizes = {leaf.shape[0] for leaf in leaves}
     if len(sizes) != 1 or min(sizes) < communicator.num_replicas:
         return []
-    return [_Slices(card_prefetch.slices_on_cards(leaf, communicator)) for leaf in leaves]
+    return [_Slices(gpu_prefetch.slices_on_gpus(leaf, communicator)) for leaf in leaves]
 
 
 def _is_eager(leaf: Any) -> bool:

@@ -135,7 +135,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         return gradients.attach(self.backward_order, inputs, outputs, backward)
 
     def gradient_name(self, name: str) -> str:
-        """Numbered, so that backward passes in unlike orders are an error, not a wrong sum."""
+        """Numbered, so that backward passes in different orders are an error, not a wrong sum."""
         place = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
         self._gradients_named[place] += 1
         return f"the gradient of {name} {self._gradients_named[place]}"

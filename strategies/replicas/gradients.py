@@ -20,7 +20,7 @@ class BackwardOrder:
     """Makes a tape visit the operations that it is shown here in reverse order.
 
     Its own order depends on the operations in between, which differ with a replica's shapes, so
-    the replicas would pair unlike collectives. Each operation therefore takes a token from the
+    the replicas would pair different collectives. Each operation therefore takes a token from the
     one before, and gives it no gradient.
     """
 

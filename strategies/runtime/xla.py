@@ -17,7 +17,7 @@ import tensorflow as tf
 from strategies.runtime.graphs import add_ancestors, needs
 from tfdist_values import _tf
 
-_TWIN = "_tfdist_in_parts"
+_IN_PARTS = "_tfdist_in_parts"
 _SPANS = "_tfdist_spans"
 _SKIPPED = "_tfdist_skipped"
 _LEAST_OPERATIONS = 8  # Fewer run faster than a call of XLA.
@@ -52,20 +52,20 @@ def left_alone() -> Iterator[None]:
 
 
 def in_parts(function: Any) -> Any:
-    """Returns a concrete function or, if it has `jit_compile`, a twin that compiles in parts."""
+    """Returns a concrete function or, if it has `jit_compile`, a copy that compiles in parts."""
     flag = function._attrs.get("_XlaMustCompile")
     if flag is None or not flag.b:
         return function
-    if not hasattr(function, _TWIN):
+    if not hasattr(function, _IN_PARTS):
         graph = function.graph
         for members in _by_replica(graph):
             for part in _parts(graph, members):
                 _compile(graph, part)
         dropped = ("_XlaMustCompile", "_noinline")
         attributes = {name: v for name, v in function._attrs.items() if name not in dropped}
-        twin = type(function).from_func_graph(graph, function.function_type, attributes)
-        setattr(function, _TWIN, twin)
-    return getattr(function, _TWIN)
+        duplicate = type(function).from_func_graph(graph, function.function_type, attributes)
+        setattr(function, _IN_PARTS, duplicate)
+    return getattr(function, _IN_PARTS)
 
 
 def _by_replica(graph: Any) -> Iterator[set[tf.Operation]]:

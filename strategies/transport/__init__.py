@@ -1,1 +1,4 @@
-"""Moving bytes between workers, and the process group that owns the connections."""
+"""Connects the workers, and moves bytes between them over MPI or TensorFlow's collectives.
+
+Read `base.py` first, which says what a transport offers, and then `join.py`, which starts one.
+"""

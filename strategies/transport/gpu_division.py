@@ -20,7 +20,7 @@ def own_gpus(membership: Membership, seconds: float, wanted: bool) -> list[str] 
     Returns:
         This worker's devices if the others could not be hidden, and else None.
     """
-    gpus = devices.visible_cards()
+    gpus = devices.visible_gpus()
     view = [socket.gethostname(), gpus, wanted]
     me = secrets.token_hex(8)  # Some launchers give a rank no index until MPI has started.
     views = join.gather_at_start(membership, seconds, [me, view])
@@ -36,4 +36,4 @@ def own_gpus(membership: Membership, seconds: float, wanted: bool) -> list[str] 
             *(count, len(gpus), each),
         )
     first = slot * each if each else slot % len(gpus)
-    return devices.keep_cards(slice(first, first + max(each, 1)))
+    return devices.keep_gpus(slice(first, first + max(each, 1)))

@@ -1,1 +1,4 @@
-"""Creating variables in a scope, and keeping them alike on all workers."""
+"""Creates variables in a strategy's scope, and keeps them equal on all workers.
+
+Read `creation.py` first.
+"""

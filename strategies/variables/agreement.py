@@ -1,4 +1,4 @@
-"""Finds mirrored variables whose values differ between workers, and mends or reports them."""
+"""Finds mirrored variables whose values differ between workers, and corrects or reports them."""
 
 import time
 import zlib
@@ -13,7 +13,7 @@ from strategies.variables.sharded import ShardedVariable
 from tfdist_values import MirroredVariable, _tf
 
 COMPARED = (MirroredVariable, ShardedVariable)
-# Processors of unlike makes round an update differently, which is mended without a word.
+# Processors of different makes round an update differently, which is corrected without a word.
 _ROUNDING = 1e-5
 _SMALL_BYTES = 64 << 10
 _CALLS_BETWEEN_VOTES = 64
@@ -44,7 +44,7 @@ def take_from(workers: Workers, variables: Sequence[MirroredVariable], root: int
     for variable in variables:
         if isinstance(variable, ShardedVariable):
             raise ValueError(
-                f"The workers have assigned unlike values to {variable.name!r}. With "
+                f"The workers have assigned different values to {variable.name!r}. With "
                 "shard_optimizer=True each keeps only a part of it, so load on every worker."
             )
         own = _array(variable)
@@ -76,16 +76,16 @@ def synchronize(
         if len(set(map(len, rows))) > 1:
             counts = ", ".join(f"worker {w} has {len(row) // 4}" for w, row in enumerate(rows))
             raise ValueError(
-                f"The workers have unlike numbers of variables: {counts}. Every worker must "
+                f"The workers have different numbers of variables: {counts}. Every worker must "
                 "build the same model and the same optimizer."
             )
         digests = np.array([np.frombuffer(row, np.uint32) for row in rows])
-        unlike = np.flatnonzero((digests != digests[root]).any(axis=0)).tolist()
-        if not unlike:
+        different = np.flatnonzero((digests != digests[root]).any(axis=0)).tolist()
+        if not different:
             return []
-        mine = bytes(take_from(workers, [variables[position] for position in unlike], root))
-    by_worker = np.array(list(map(list, workers.gather_bytes("the unlike variables", mine))))
-    return [(p, int(c.argmax())) for p, c in zip(unlike, by_worker.T, strict=True) if c.any()]
+        mine = bytes(take_from(workers, [variables[position] for position in different], root))
+    by_worker = np.array(list(map(list, workers.gather_bytes("the different variables", mine))))
+    return [(p, int(c.argmax())) for p, c in zip(different, by_worker.T, strict=True) if c.any()]
 
 
 class DriftCheck:
@@ -116,10 +116,10 @@ class DriftCheck:
         self._checks += 1
         names, variables = zip(*self._variables, strict=True)
         start = time.monotonic()
-        unlike = synchronize(self._workers, variables)
+        different = synchronize(self._workers, variables)
         self._due = start + _TIME_FOR_EACH_CHECK * (time.monotonic() - start)
-        if unlike:
-            position, worker = unlike[0]
+        if different:
+            position, worker = different[0]
             raise ValueError(
                 f"Variable {names[position]!r} differs between worker 0 and worker {worker}, so "
                 "they would train different models. Load or set it on every worker alike, or send "

@@ -78,7 +78,7 @@ class InitialValues:
         """Implements `DeferredExchanges`."""
         self.flush()
         if self._received and not self._busy:
-            raise self._unlike(self._workers.index, self._received[0][0], None)
+            raise self._mismatch(self._workers.index, self._received[0][0], None)
 
     def _exchange(self) -> None:
         is_chief = self._workers.index == 0
@@ -91,7 +91,7 @@ class InitialValues:
             for worker, theirs in enumerate(listings):
                 for chiefs, other in zip(listings[0], theirs, strict=False):
                     if chiefs.differs_from(other):
-                        raise self._unlike(worker, chiefs, other)
+                        raise self._mismatch(worker, chiefs, other)
             for batch in _batches(listings[0]):
                 sent = [i for i in batch if not listings[0][i].zeros]
                 data = encoding.encode([arrays[i] for i in sent]) if is_chief else None
@@ -109,7 +109,7 @@ class InitialValues:
             (mine, variable, _), (chiefs, array) = self._pending.popleft(), self._received.popleft()
             variable._before_eager_use = None
             if mine.differs_from(chiefs):
-                raise self._unlike(self._workers.index, chiefs, mine)
+                raise self._mismatch(self._workers.index, chiefs, mine)
             if mine.zeros and chiefs.zeros:
                 continue
             with tf.init_scope():
@@ -119,13 +119,13 @@ class InitialValues:
                     with tf.device(component.device):
                         component.assign(value, read_value=False)
 
-    def _unlike(self, worker: int, chiefs: _Entry, other: _Entry | None) -> Exception:
+    def _mismatch(self, worker: int, chiefs: _Entry, other: _Entry | None) -> Exception:
         self._pending.clear()
         self._received.clear()
         return self._process_group.monitor.fail(
             "mismatch",
             None,
-            "The workers build unlike models. The first variable that differs is\n"
+            "The workers build different models. The first variable that differs is\n"
             f"  worker 0: {chiefs}\n  worker {worker}: {other or 'not created'}\n"
             "Every worker must create the same variables in the strategy's scope, in one order.",
         )

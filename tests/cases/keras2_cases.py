@@ -218,7 +218,7 @@ def case_callbacks_of_one_worker(strategy):
     return fit(model, X, Y, epochs=3, callbacks=callbacks)
 
 
-def case_unlike_optimizers_are_refused(strategy):
+def case_different_optimizers_are_refused(strategy):
     model = build(strategy, lambda: keras.optimizers.SGD(momentum=0.5 * is_chief(strategy)))
     if getattr(strategy, "num_workers", 1) > 1:
         with np.testing.assert_raises_regex(ValueError, "momentum is 0.5 on worker 0 and 0.0"):

@@ -131,7 +131,7 @@ def case_each_record_is_parsed_once(strategy):
         assert len(parse.lines) == passes * 48 // count, (number, len(parse.lines))
 
 
-def case_unlike_seeds_and_abandoned_iterators(strategy):
+def case_different_seeds_and_abandoned_iterators(strategy):
     paths = text_files(strategy, [9, 3])
     lines = Dataset.list_files(paths).interleave(
         Lines, 2, num_parallel_calls=2, deterministic=False

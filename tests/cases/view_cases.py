@@ -351,7 +351,7 @@ def case_own_batches_that_run_out(strategy):
     return {**result, "guesses": compiled(strategy, build).predict(data, verbose=0)}
 
 
-def case_own_batches_of_unlike_widths(strategy):
+def case_own_batches_of_different_widths(strategy):
     """A masked loss does not depend on the padding."""
 
     def padded(parts):

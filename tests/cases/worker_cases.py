@@ -80,7 +80,7 @@ def case_rates_set_by_the_chief(strategy):
     return result
 
 
-def case_unlike_optimizers_are_refused(strategy):
+def case_different_optimizers_are_refused(strategy):
     index, last = place(strategy)
     schedule = keras.optimizers.schedules.CosineDecay
     for make, name in (
@@ -151,7 +151,7 @@ def case_chief_predicts_and_evaluates_in_a_callback(strategy):
     return {**result, **dict(sorted({**chiefs_view, **seen}.items()))}
 
 
-def case_backups_of_unlike_steps(strategy):
+def case_backups_of_different_steps(strategy):
     """Each worker has its own folder, and the last has got furthest in the same epoch."""
     (index, last), data = place(strategy), regression(60)
     folder, early = own_path("backup"), own_path("early")
@@ -169,7 +169,7 @@ def case_backups_of_unlike_steps(strategy):
             raise InterruptedError
 
     if strategy is tf.distribute.get_strategy():
-        return fit()  # The reference is a calm run: plain Keras would train some batches twice.
+        return fit()  # With a stop, plain Keras would train some batches twice.
     with contextlib.suppress(InterruptedError):
         fit(Lambda(on_train_batch_end=interrupt))
     if index != last:
@@ -236,7 +236,7 @@ def case_folds_with_clear_session(strategy):
 
 
 def case_fit_outside_the_strategy_warns(strategy):
-    from strategies.keras_support import calls
+    from strategies.keras_support.fit import calls
 
     calls._warn_of_training_alone.cache_clear()
     with warnings() as messages:
@@ -245,7 +245,7 @@ def case_fit_outside_the_strategy_warns(strategy):
     assert len(messages) == (place(strategy)[1] > 0), messages
 
 
-def case_seeded_replicas_draw_unlike_numbers(strategy):
+def case_seeded_replicas_draw_different_numbers(strategy):
     count = strategy.num_replicas_in_sync
 
     def draws(mode, seed):
@@ -261,7 +261,7 @@ def case_seeded_replicas_draw_unlike_numbers(strategy):
 
 
 def case_drift_in_a_custom_loop(strategy):
-    """At the first step, or a little after it begins. A difference in the last digit is mended."""
+    """At the first step, or a little after it begins. A last digit that differs is corrected."""
     index, last = place(strategy)
     for mode, begins, change in (
         (tf.function, 0, 0.1),

@@ -147,7 +147,7 @@ def check_outside_the_replicas(strategy, mode):
 CHECKS = {name[6:]: check for name, check in dict(globals()).items() if name.startswith("check_")}
 
 
-def unlike_shapes():
+def different_shapes():
     """The sizes are alike, so the collective itself would not notice."""
     return all_reduce(hidden(tf.ones([2, 3] if rank() == 1 else [3, 2])))
 
@@ -165,7 +165,7 @@ def main(folder, count):
     report = {"strategy": repr(strategy), "keras": jobs.run_case(KERAS_CASE, strategy, folder)}
     report["launched"] = bool(strategy.extended._communicator._ring._functions)
     try:
-        on_each(strategy, "traced", unlike_shapes)
+        on_each(strategy, "traced", different_shapes)
     except (ValueError, tf.errors.OpError) as error:
         report["error"] = str(error)
     Path(folder, f"{strategy.worker_index}.result").write_bytes(pickle.dumps(report))

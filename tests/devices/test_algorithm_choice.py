@@ -11,17 +11,17 @@ from strategies.collectives.host import Workers
 from strategies.runtime.logs import logger
 
 CPUS = ["CPU:0", "CPU:1"]
-OWN_CARDS = {"all_gpus": True, "shared_card": False}
-ONE_CARD = {"all_gpus": True, "shared_card": True}
-NO_GPUS = {"all_gpus": False, "shared_card": True}
+OWN_GPUS = {"all_gpus": True, "shared_gpu": False}
+ONE_GPU = {"all_gpus": True, "shared_gpu": True}
+NO_GPUS = {"all_gpus": False, "shared_gpu": True}
 
 
 class AlgorithmChoiceTest(parameterized.TestCase):
     @parameterized.parameters(
-        ("AUTO", OWN_CARDS, "nccl"),
-        ("NCCL", OWN_CARDS, "nccl"),
-        ("RING", OWN_CARDS, "ring"),
-        ("RING", ONE_CARD, "ring"),
+        ("AUTO", OWN_GPUS, "nccl"),
+        ("NCCL", OWN_GPUS, "nccl"),
+        ("RING", OWN_GPUS, "ring"),
+        ("RING", ONE_GPU, "ring"),
         ("AUTO", NO_GPUS, None),
         ("RING", NO_GPUS, None),
     )
@@ -30,9 +30,9 @@ class AlgorithmChoiceTest(parameterized.TestCase):
             self.assertEqual(choose_algorithm(None, implementation, **devices), Algorithm(hint))
 
     @parameterized.parameters(
-        (None, "AUTO", ONE_CARD, "ring", "share one GPU"),
-        (None, "NCCL", ONE_CARD, "ring", "share one GPU"),
-        (strategies.NcclAllReduce(), "AUTO", ONE_CARD, "ring", "share one GPU"),
+        (None, "AUTO", ONE_GPU, "ring", "share one GPU"),
+        (None, "NCCL", ONE_GPU, "ring", "share one GPU"),
+        (strategies.NcclAllReduce(), "AUTO", ONE_GPU, "ring", "share one GPU"),
         (None, "NCCL", NO_GPUS, None, "will not be used"),
         (strategies.NcclAllReduce(), "AUTO", NO_GPUS, None, "will not be used"),
     )
@@ -49,7 +49,7 @@ class AlgorithmChoiceTest(parameterized.TestCase):
             (module.HierarchicalCopyAllReduce(0), Algorithm("ring", 0)),
             (module.ReductionToOneDevice("CPU:1", tf.add_n), Algorithm(one_device=one_device)),
         ]:
-            self.assertEqual(choose_algorithm(ops, "AUTO", **OWN_CARDS), expected)
+            self.assertEqual(choose_algorithm(ops, "AUTO", **OWN_GPUS), expected)
 
     def test_one_device_adds_where_and_how_it_is_told(self):
         seen = []
@@ -85,7 +85,7 @@ class AlgorithmChoiceTest(parameterized.TestCase):
         (("0", [], "h"), ("0", [], "h"), True),
         (("0", [], "h1"), ("0", [], "h2"), False),
     )
-    def test_whether_two_workers_share_a_card(self, one, other, shared):
+    def test_whether_two_workers_share_a_gpu(self, one, other, shared):
         self.assertEqual(gpus.identity(*one) == gpus.identity(*other), shared)
 
     def test_bad_choices(self):

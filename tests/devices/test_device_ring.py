@@ -49,13 +49,13 @@ class RingOnCpusTest(parameterized.TestCase):
         CHECKS["mixed_values"](ring(2, num_packs), "traced")
 
     @parameterized.parameters(*MODES)
-    def test_unlike_shapes_raise_and_the_next_step_works(self, mode):
+    def test_different_shapes_raise_and_the_next_step_works(self, mode):
         strategy = ring(2)
         with self.assertRaisesRegex((ValueError, tf.errors.OpError), r"(?s)\(2, 3\).*\(3, 2\)"):
-            on_each(strategy, mode, ring_checks.unlike_shapes)
+            on_each(strategy, mode, ring_checks.different_shapes)
         self.assertEqual(on_each(strategy, mode, lambda: all_reduce(1.0)), (2, 2))
 
-    def test_unlike_packs_raise(self):
+    def test_different_packs_raise(self):
         options = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=4)
 
         def step():

@@ -164,7 +164,7 @@ def never_starts(culprit):
         strategies.MultiWorkerMirroredStrategy(timeout=3)
 
 
-def unlike_collectives(kind, traced):
+def different_collectives(kind, traced):
     strategy = join()
     sides = {
         "shape": ([tf.ones((2, 3))], [tf.ones((3, 2))]),
@@ -251,7 +251,7 @@ def threads_alternate(cpus):
     assert len(finished) == 7
 
 
-def unlike_models(extra_on=None):
+def different_models(extra_on=None):
     strategy = join()
     mark_fault()
     with must_raise():

@@ -37,7 +37,7 @@ def lost_while_nccl_starts():
 
 
 def lost_in_a_device_collective(fault, seconds=None):
-    """Worker 1 passes the comparison of shapes, and is lost while worker 0 waits on its card."""
+    """Worker 1 passes the comparison of shapes, and is lost while worker 0 waits on its GPU."""
     patient = join("0,1")
     patient.barrier()
     strategy = strategies.MultiWorkerMirroredStrategy(timeout=seconds)

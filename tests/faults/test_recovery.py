@@ -18,9 +18,9 @@ class RecoveryTest(FaultTestCase):
         self.assert_fails(job, [1 - culprit], r"READ \[1\. 2\.\]")
         self.assertTrue((job.folder / "rescue.index").exists())
 
-    def test_restarts_end_with_the_weights_of_a_calm_run(self):
-        calm = self.start("collective", "trains", kills=[], tfdist=[])
-        self.assertEqual(calm.launcher_code(), 0, calm.logs())
+    def test_restarts_end_with_the_weights_of_an_uninterrupted_run(self):
+        uninterrupted = self.start("collective", "trains", kills=[], tfdist=[])
+        self.assertEqual(uninterrupted.launcher_code(), 0, uninterrupted.logs())
         for transport in ("collective", "mpi"):
             with self.subTest(transport):
                 options = ["--max-restarts", "2"]
@@ -29,5 +29,5 @@ class RecoveryTest(FaultTestCase):
                 epochs = [job.read(f"epochs-{restart}-0") for restart in range(3)]
                 self.assertEqual(epochs, [[0, 1], [1, 2], [2, 3]])
                 for index in range(2):
-                    self.assertEqual(job.read(f"weights-{index}"), calm.read("weights-0"))
+                    self.assertEqual(job.read(f"weights-{index}"), uninterrupted.read("weights-0"))
                 self.assertFalse((job.folder / "backup").exists())

@@ -1,4 +1,4 @@
-"""A `fit` with `BackupAndRestore` that is stopped anywhere ends as a calm one does."""
+"""A `fit` with `BackupAndRestore` that is stopped anywhere ends as an uninterrupted one does."""
 
 import functools
 import os
@@ -24,7 +24,7 @@ ALL_STEPS = [[epoch, step] for epoch in range(programs.EPOCHS) for step in range
 
 
 @functools.cache
-def calm(data, kind="plain"):
+def uninterrupted(data, kind="plain"):
     """The result of plain Keras on one device."""
     with tempfile.TemporaryDirectory() as folder:
         programs.write_lines(folder)
@@ -55,7 +55,7 @@ class ResumeTestCase(FaultTestCase):
     def assert_resumed(self, result, data, first_step):
         self.assertEqual(result["steps"][0], first_step)
         if data in programs.SEEDED:
-            self.assert_like(result, calm(data))
+            self.assert_like(result, uninterrupted(data))
         else:
             self.assertEqual(result["visits"], [programs.EPOCHS] * programs.ROWS)
 
@@ -138,7 +138,7 @@ class OneWorkerTest(ResumeTestCase):
         self.addCleanup(os.environ.pop, "TFDIST_REPLAY")
         result = self.fit("endless")
         self.assertEqual(result["steps"], ALL_STEPS[12:])
-        self.assertNotEqual(result["visits"], calm("endless")["visits"])
+        self.assertNotEqual(result["visits"], uninterrupted("endless")["visits"])
 
     def test_the_same_dataset_object_after_an_error(self):
         tf.random.set_seed(None)  # An earlier test's seed would give another order.
@@ -153,13 +153,15 @@ class OneWorkerTest(ResumeTestCase):
             held_out = (programs.IDS, programs.IDS)
             return {"kind": "noisy", "epochs": 9, "more": more, "validation_data": held_out}
 
-        expected = programs.fit(tf.distribute.get_strategy(), self.shared, **options("calm"))
+        expected = programs.fit(
+            tf.distribute.get_strategy(), self.shared, **options("uninterrupted")
+        )
         self.assertEqual(expected["steps"], ALL_STEPS)
         self.stop(at=(1, 4), **options("best"))
         self.stop(at=(2, 1), **options("best"))
         self.assert_like(self.fit(**options("best")), expected)
-        saved = [sorted(Path(self.shared).glob(f"{name}-*")) for name in ("calm", "best")]
-        self.assertEqual(*([path.name[4:] for path in paths] for paths in saved))
+        saved = [sorted(Path(self.shared).glob(f"{name}-*")) for name in ("uninterrupted", "best")]
+        self.assertEqual(*([path.name.partition("-")[2] for path in paths] for paths in saved))
 
     def test_a_sigterm_after_the_last_step_keeps_the_backup(self):
         handler = signal.getsignal(signal.SIGTERM)
@@ -180,7 +182,7 @@ class OneWorkerTest(ResumeTestCase):
         result = self.fit(kind="noisy")
         self.assertEqual(result["steps"], ALL_STEPS[10:])
         if programs.REPEATS_ARRAY_SHUFFLES:  # The backup was trained in that order.
-            self.assert_like(result, calm("arrays", "noisy"))
+            self.assert_like(result, uninterrupted("arrays", "noisy"))
 
     @parameterized.parameters("endless", "any_shuffle")
     def test_a_backup_of_commit_f455b45(self, data):
@@ -197,7 +199,7 @@ class SigtermTest(ResumeTestCase):
             self.assertEqual(job.launcher_code(), 0, job.logs())
         result = self.fit("shuffle", "random")
         self.assertEqual(result["steps"][0], [2, 2])
-        self.assert_like(result, calm("shuffle", "random"))
+        self.assert_like(result, uninterrupted("shuffle", "random"))
 
     def test_to_one_worker_and_on_with_fewer_or_more(self):
         inputs = ["shuffle", "files", "any_files", "py_dataset", "any_py_dataset"]
@@ -255,7 +257,7 @@ class DeathTest(ResumeTestCase):
         self.assert_fails(job, [1 - victim], f"worker {victim} died", said, within=20)
         result = self.fit(kind=kind)
         self.assertEqual(result["steps"][0], first_step)
-        self.assert_like(result, calm("arrays", kind if kind == "gan" else "plain"))
+        self.assert_like(result, uninterrupted("arrays", kind if kind == "gan" else "plain"))
 
     def test_a_restart_under_mpi_redoes_one_step(self):
         options = {"victim": 0, "at": (1, 2), "exchange": 3, "cpus": 2, "data": "shuffle"}

@@ -6,9 +6,9 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 import strategies
-from strategies.inputs import card_prefetch
+from strategies.inputs import gpu_prefetch
 
-CARDS = ["GPU:0", "GPU:1"]
+GPUS = ["GPU:0", "GPU:1"]
 X = np.random.default_rng(0).normal(size=(15, 3)).astype("float32")
 
 
@@ -25,18 +25,18 @@ def fitted(strategy, data, **options):
     return model.predict(X, batch_size=4, verbose=0)
 
 
-class CardPrefetchTest(parameterized.TestCase):
+class GpuPrefetchTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        self.strategy = strategies.MirroredStrategy(CARDS)
+        self.strategy = strategies.MirroredStrategy(GPUS)
 
-    def test_slices_are_on_the_cards_before_the_step_asks(self):
+    def test_slices_are_on_the_gpus_before_the_step_asks(self):
         dataset = self.strategy.experimental_distribute_dataset(tf.data.Dataset.range(8).batch(5))
         batches = list(dataset._uncut().prefetch_to_devices())
-        copies = list(map(card_prefetch.copies, batches))
+        copies = list(map(gpu_prefetch.copies, batches))
         values = [[copy.numpy().tolist() for copy in step] for step in copies]
         self.assertEqual(values, [[[0, 1, 2], [3, 4]], [[5, 6], [7]]])
-        self.assertEqual([copy.device[-5:] for copy in copies[0]], CARDS)
+        self.assertEqual([copy.device[-5:] for copy in copies[0]], GPUS)
 
     @parameterized.parameters(True, False)
     def test_a_custom_loop_gets_the_same_rows_ahead_of_time(self, from_function):
@@ -51,7 +51,7 @@ class CardPrefetchTest(parameterized.TestCase):
         )
         ahead = dataset.prefetch_to_devices()
         self.assertEqual(listed(ahead), listed(dataset))
-        self.assertIsInstance(iter(ahead)._iterators[0], card_prefetch.CardIterator)
+        self.assertIsInstance(iter(ahead)._iterators[0], gpu_prefetch.GpuIterator)
 
         @tf.function
         def total(dataset):
@@ -106,9 +106,9 @@ class CardPrefetchTest(parameterized.TestCase):
         take = tf.function(lambda: next(iterator).values).get_concrete_function()
         self.assertEqual([op for op in take.graph.get_operations() if "PyFunc" in op.type], [])
         self.assertEqual([part.numpy().tolist() for part in take()], [[0, 1], [2, 3]])
-        self.assertEqual([part.device[-5:] for part in next(iterator).values], CARDS)
+        self.assertEqual([part.device[-5:] for part in next(iterator).values], GPUS)
 
-    @parameterized.parameters((False, ["CPU:0"] * 2), (True, CARDS))
+    @parameterized.parameters((False, ["CPU:0"] * 2), (True, GPUS))
     def test_input_options_choose_the_device(self, placed, expected):
         mode = tf.distribute.InputReplicationMode.PER_REPLICA
         dataset = self.strategy.distribute_datasets_from_function(

@@ -13,7 +13,7 @@ class DoctorTest(LauncherTestCase):
         self.assertRegex(report, "devices +CPU:0")
         self.assertRegex(report, "collective .*all-reduce works")
         self.assertRegex(report, "mpi .*all-reduce works")
-        self.assertRegex(report, "Conv3D +differs from one card by .*\nLSTM +differs")
+        self.assertRegex(report, "Conv3D +differs from one GPU by .*\nLSTM +differs")
         self.assertRegex(report, r"speed +[\d.]+ ms a step .*MirroredStrategy: [\d.]+ ms")
 
     def test_faults_come_with_fixes(self):

@@ -215,8 +215,8 @@ class RootCauseTest(parameterized.TestCase):
         ),
         (
             "nobody_at_fault",
-            Evidence(reports={0: Report(2, 1, "later"), 1: Report(1, None, "unlike shapes")}),
-            "the job failed: unlike shapes",
+            Evidence(reports={0: Report(2, 1, "later"), 1: Report(1, None, "different shapes")}),
+            "the job failed: different shapes",
             1,
         ),
     )

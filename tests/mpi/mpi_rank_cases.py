@@ -62,7 +62,7 @@ class AllParamsTest(RankTest):
         self.assert_close(model.weights, small_model(0).weights, 0)
 
     @several_ranks
-    def test_unlike_sets(self):
+    def test_different_sets(self):
         variables = [tf.Variable(RANK), LAST and tf.Variable([1.0], name="extra")]
         with self.assertRaisesRegex(ValueError, rf"Only on rank {SIZE - 1}: extra float32 \(1,\)"):
             mpi.sync_all_params()
@@ -168,7 +168,7 @@ class MomentsTest(RankTest):
             mpi.mpi_mean([1.0], axis=1)
 
     @several_ranks
-    def test_unlike_shapes_and_one_exchange(self):
+    def test_different_shapes_and_one_exchange(self):
         with self.assertRaisesRegex(ValueError, rf"rank {SIZE - 1} has \(1, 3, 2\)"):
             mpi.mpi_moments(np.ones((1, 3, 2) if LAST else (1, 2, 3)))
         before = exchanges()
@@ -277,7 +277,7 @@ class AdamTest(RankTest):
         self.assertEqual(costs, [3, 2] * 3)
 
     @several_ranks
-    def test_unlike_variables(self):
+    def test_different_variables(self):
         variable = tf.Variable(tf.ones(2 + LAST))
         with self.assertRaisesRegex(ValueError, f"other variables on rank {SIZE - 1}"):
             mpi.MpiAdamOptimizer().apply([variable * 1], [variable])

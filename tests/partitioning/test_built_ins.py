@@ -12,7 +12,7 @@ import jobs
 from cases.keras_cases import compiled, flat, train
 from partitioning import layer_catalog
 from partitioning.view_harness import compare, warnings
-from strategies.keras_support import row_wise
+from strategies.keras_support.layers import row_wise
 from strategies.runtime import versions
 
 ROWS, CLASSES = 15, 4  # In batches of 7, the last holds one row.

@@ -172,7 +172,7 @@ class StructureTest(parameterized.TestCase):
         self.assertIsInstance(regroup(variable.values[::-1]), PerReplica)
 
     @parameterized.parameters(([[1], [1, 2]],), ([{"a": 1}, {"b": 1}],), ([(1,), None],))
-    def test_unlike_structures_are_refused(self, values):
+    def test_different_structures_are_refused(self, values):
         with self.assertRaisesRegex(ValueError, "same structure, but replica 0 gave"):
             regroup(values)
 

@@ -53,7 +53,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--gpu",
         action="store_true",
-        help="also train small models on all cards and on one, and time a step beside "
+        help="also train small models on all GPUs and on one, and time a step beside "
         "tf.distribute. Paste the report into a bug",
     )
     options = parser.parse_args(argv)
@@ -79,13 +79,13 @@ def _examine(timeout: float, gpu: bool) -> Iterator[_Finding]:
     yield _all_reduce("collective", "TensorFlow's collectives", timeout)
     yield from _mpi(timeout)
     if gpu:
-        yield from _cards(3 * timeout)
+        yield from _gpus(3 * timeout)
 
 
-def _cards(timeout: float) -> list[_Finding]:
+def _gpus(timeout: float) -> list[_Finding]:
     worked, output = _run_python([_GPU_PROBE], timeout)
     if not worked:
-        return [_Finding("cards", output, failed=True)]
+        return [_Finding("GPUs", output, failed=True)]
     return [_Finding(topic, text, failed=failed) for topic, text, failed in json.loads(output)]
 
 

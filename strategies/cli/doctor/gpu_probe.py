@@ -37,7 +37,7 @@ _CHECKS = {
 }
 
 
-def choose_cards() -> tuple[list[str], str]:
+def choose_gpus() -> tuple[list[str], str]:
     """Returns two or more devices, and says what they are."""
     gpus = tf.config.list_physical_devices("GPU")
     if not gpus:
@@ -51,7 +51,7 @@ def choose_cards() -> tuple[list[str], str]:
     build = tf.sysconfig.get_build_info()
     text = f"{names}, CUDA {build.get('cuda_version')}, cuDNN {build.get('cudnn_version')}"
     if len(gpus) == 1:
-        text += ". One card is divided in two, so this does not test NCCL."
+        text += ". One GPU is divided in two, so this does not test NCCL."
     return [f"GPU:{index}" for index in range(max(len(gpus), 2))], text
 
 
@@ -68,12 +68,12 @@ def trained(strategy: tf.distribute.Strategy, check: _Check, batch: int) -> np.n
     return np.concatenate([np.ravel(array) for array in (*model.get_weights(), losses)])
 
 
-def compare(cards: list[str], check: _Check) -> tuple[str, bool]:
-    strategy = strategies.MirroredStrategy(cards, shard_optimizer=check.sharded)
-    batch = 2 * len(cards) + 1
+def compare(gpu_names: list[str], check: _Check) -> tuple[str, bool]:
+    strategy = strategies.MirroredStrategy(gpu_names, shard_optimizer=check.sharded)
+    batch = 2 * len(gpu_names) + 1
     alone = trained(tf.distribute.get_strategy(), check, batch)
     gap = float(np.abs(trained(strategy, check, batch) - alone).max())
-    return f"differs from one card by {gap:.1e} at most", not gap <= _TOLERANCE
+    return f"differs from one GPU by {gap:.1e} at most", not gap <= _TOLERANCE
 
 
 def milliseconds_a_step(strategy: tf.distribute.Strategy) -> float:
@@ -89,9 +89,9 @@ def milliseconds_a_step(strategy: tf.distribute.Strategy) -> float:
     return 1000 * statistics.median(np.diff([end for _, end in ends[10:]]))
 
 
-def time_steps(cards: list[str]) -> tuple[str, bool]:
-    ours = milliseconds_a_step(strategies.MirroredStrategy(cards))
-    stock = milliseconds_a_step(tf.distribute.MirroredStrategy(cards))
+def time_steps(gpu_names: list[str]) -> tuple[str, bool]:
+    ours = milliseconds_a_step(strategies.MirroredStrategy(gpu_names))
+    stock = milliseconds_a_step(tf.distribute.MirroredStrategy(gpu_names))
     return f"{ours:.1f} ms a step of fit; tf.distribute.MirroredStrategy: {stock:.1f} ms", False
 
 
@@ -104,14 +104,18 @@ def _tried(topic: str, test: Callable[..., tuple[str, bool]], *arguments: Any) -
 
 
 def examine() -> Iterator[_Finding]:
-    cards, text = choose_cards()
+    gpu_names, text = choose_gpus()
     tf.config.experimental.enable_tensor_float_32_execution(False)  # It rounds to ten bits.
-    yield "cards", text, False
-    hint = strategies.MirroredStrategy(cards).extended._communicator.algorithm.hint
-    yield "sums", "over NCCL" if hint == "nccl" and "GPU" in cards[0] else "over the ring", False
+    yield "GPUs", text, False
+    hint = strategies.MirroredStrategy(gpu_names).extended._communicator.algorithm.hint
+    yield (
+        "sums",
+        "over NCCL" if hint == "nccl" and "GPU" in gpu_names[0] else "over the ring",
+        False,
+    )
     for topic, check in _CHECKS.items():
-        yield _tried(topic, compare, cards, check)
-    yield _tried("speed", time_steps, cards)
+        yield _tried(topic, compare, gpu_names, check)
+    yield _tried("speed", time_steps, gpu_names)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def synchronize(model: tf_keras.Model, training: bool) -> None:
     for position, worker in agreement.synchronize(workers, _mirrored(weights + state))[:1]:
         # The chief's callbacks may set a rate with nothing amiss.
         if position < len(weights):
-            comparison.warn_of_unlike_variable(weights[position].name, worker)
+            comparison.warn_of_different_variable(weights[position].name, worker)
 
 
 def _own_weights(layer: tf_keras.layers.Layer) -> list[Any]:

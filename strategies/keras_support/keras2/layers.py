@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 import tf_keras
 
-from strategies.keras_support.batch_norm import is_synchronized
 from strategies.keras_support.keras2.scope import is_distributed
+from strategies.keras_support.layers.batch_norm import is_synchronized
 from strategies.partitioning import regions
 from strategies.partitioning.moments import of_global_batch
 from strategies.partitioning.view import current_view

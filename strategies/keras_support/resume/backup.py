@@ -20,7 +20,7 @@ import tensorflow as tf
 
 from strategies.checkpoint import atomic_writes, nests
 from strategies.collectives.host import Workers
-from strategies.keras_support.optimizers import build_in_scope
+from strategies.keras_support.optimizers.applying import build_in_scope
 from strategies.keras_support.resume import backup_state, checks
 from strategies.keras_support.saving import whole_variables
 from strategies.keras_support.scope import workers_of

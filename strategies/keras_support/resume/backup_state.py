@@ -10,7 +10,7 @@ from keras.src.backend.common import global_state
 from keras.src.random.seed_generator import global_seed_generator
 
 from strategies.keras_support.adoption import optimizers_of
-from strategies.keras_support.optimizers import build_in_scope
+from strategies.keras_support.optimizers.applying import build_in_scope
 from strategies.keras_support.scope import in_scope
 from strategies.runtime.logs import logger
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from strategies.keras_support import steps
+from strategies.keras_support.fit import steps
 from strategies.runtime.logs import logger
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from strategies.collectives.flags import Flags
 from strategies.inputs import dataset as inputs
-from strategies.keras_support import alone, py_dataset
+from strategies.keras_support.fit import alone, py_dataset
 from strategies.runtime.patching import TemporaryPatches, Wrapper
 from tfdist_values import _tf
 
@@ -39,7 +39,7 @@ def create(original: Wrapper, self: Any, *args: Any, **kwargs: Any) -> None:
     else:
         dataset = (shared._uncut() or shared) if is_divided else shared
         is_read_eagerly = is_divided and self.steps_per_execution == 1
-        self._distributed_dataset = dataset._with_card_prefetch(is_read_eagerly)
+        self._distributed_dataset = dataset._with_gpu_prefetch(is_read_eagerly)
     if shared._feed.workers.size > 1:
         # Weakly, as a cycle would keep its pipeline running until the next collection.
         epochs, flags = weakref.ref(self), shared._feed.workers.flags

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from strategies.keras_support import batch_norm, layers
+from strategies.keras_support.layers import batch_norm, layer_state
 from strategies.keras_support.scope import is_keras
 from strategies.partitioning import regions, wrappers
 from strategies.partitioning.view import GlobalView, current_view
@@ -20,7 +20,8 @@ from strategies.runtime.patching import Wrapper
 _LAYERS = {
     1: "HashedCrossing IntegerLookup StringLookup TextVectorization",
     2: "BatchNormalization CategoryEncoding",
-    3: "Bidirectional Conv1D Conv1DTranspose DepthwiseConv1D GRU LSTM RNN SeparableConv1D SimpleRNN",
+    3: "Bidirectional Conv1D Conv1DTranspose DepthwiseConv1D GRU LSTM RNN SeparableConv1D "
+    "SimpleRNN",
     4: "ContrastLimitedAdaptiveHistogramEqualization Conv2D Conv2DTranspose ConvLSTM1D "
     "DepthwiseConv2D SeparableConv2D",
     5: "Conv3D Conv3DTranspose ConvLSTM2D",
@@ -41,7 +42,7 @@ def call_layer(original: Wrapper, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps the call of a layer that is built, before its activity is regularised."""
     outputs = _call(self, functools.partial(original, self), args, kwargs)
     if getattr(self, "activity_regularizer", None) is not None:
-        layers.expect_activity_losses(self, outputs)
+        layer_state.expect_activity_losses(self, outputs)
     return outputs
 
 

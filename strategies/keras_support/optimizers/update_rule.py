@@ -222,7 +222,7 @@ def _update_other_rows(
 @functools.lru_cache(maxsize=64)
 def _moves_other_rows(form: _Form, scalar_specs: Sequence[tf.TensorSpec]) -> bool:
     """Traces the rule with a sparse gradient, and returns whether it writes any variable whole."""
-    found = []
+    found: list[bool] = []
 
     def trial(*scalars: tf.Tensor) -> None:
         gradient = tf.IndexedSlices(tf.ones([1, 1]), tf.constant([0]), tf.constant([2, 1]))

@@ -42,14 +42,14 @@ def synchronize(workers: Workers, model: keras.Model, training: bool, root: int 
         settings = comparison.optimizer_settings(optimizers, schedule)
         comparison.check_settings(workers.gather_json("the comparison of optimizers", settings))
     variables = _mirrored([v for owner in (model, *optimizers) for v in owner.variables])
-    unlike = agreement.synchronize(workers, [variable._value for variable in variables], root)
+    different = agreement.synchronize(workers, [variable._value for variable in variables], root)
     # The chief's callbacks may set a rate, or draw random numbers, with nothing amiss.
     rates = set(map(id, _rates(model)))
-    for position, worker in unlike if root == 0 and model not in _warned else ():
+    for position, worker in different if root == 0 and model not in _warned else ():
         variable = variables[position]
         if id(variable) not in rates and variable.name != "seed_generator_state":
             _warned.add(model)
-            comparison.warn_of_unlike_variable(variable.path, worker)
+            comparison.warn_of_different_variable(variable.path, worker)
             return
 
 
@@ -71,7 +71,7 @@ class Agreement(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         synchronize(self._workers, self.model, training=True)
         self._rates = _rates(self.model)
-        self._workers.flags.on_unlike_digests = self._take_rates
+        self._workers.flags.on_different_digests = self._take_rates
         self._announce_rates()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
@@ -83,7 +83,7 @@ class Agreement(keras.callbacks.Callback):
         self.model.stop_training = any(stops)
 
     def close(self) -> None:
-        self._workers.flags.digest, self._workers.flags.on_unlike_digests = 0, None
+        self._workers.flags.digest, self._workers.flags.on_different_digests = 0, None
 
     def _announce_rates(self) -> None:
         digests = [agreement.digest(rate._value) for rate in self._rates]

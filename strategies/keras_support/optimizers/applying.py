@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
 
-from strategies.keras_support import update
+from strategies.keras_support.optimizers import update
 from strategies.keras_support.scope import communicator_of, distributed_replica, in_scope, is_keras
 from strategies.optimization import execution, outside_run
 from strategies.optimization.execution import Gradient, OptimizerStep, current_step

@@ -13,7 +13,8 @@ import tensorflow as tf
 
 from strategies.collectives.host import Workers
 from strategies.inputs.dataset import DistributedDataset
-from strategies.keras_support import adoption, agreement, alone, callbacks, epochs, steps
+from strategies.keras_support import adoption
+from strategies.keras_support.fit import agreement, alone, callbacks, epochs, steps
 from strategies.keras_support.saving import read_accumulators
 from strategies.keras_support.scope import workers_of
 from strategies.runtime import user_code

@@ -1,4 +1,4 @@
-"""Copies each replica's rows of the next batch to its card, while the step before it runs.
+"""Copies each replica's rows of the next batch to its GPU, while the step before it runs.
 
 The feeds go on reading and comparing batches on the host. A leaf that they pass on unchanged still
 names its copies, and one that they replace, as with the chief's, is copied when the step starts.
@@ -15,11 +15,11 @@ from strategies.collectives.communicator import Communicator
 from strategies.inputs import batch_spec
 from tfdist_values import _tf
 
-_COPIES = "_tfdist_on_cards"
+_COPIES = "_tfdist_on_gpus"
 
 
 def can_prefetch(communicator: Communicator, specs: Sequence[Any]) -> bool:
-    """Whether all workers' replicas are cards, and the leaves dense rows that a card can hold."""
+    """Whether all workers' replicas are GPUs, and the leaves dense rows that a GPU can hold."""
     are_alike = communicator.workers.size == 1 or communicator.has_device_collectives
     return (
         are_alike
@@ -33,19 +33,19 @@ def can_prefetch(communicator: Communicator, specs: Sequence[Any]) -> bool:
     )
 
 
-class CardIterator:
+class GpuIterator:
     """Yields a prepared pipeline's elements on the host. It is eager, and has no checkpoint.
 
     Args:
         dataset: Endless elements of (is data, mark, leaves).
         host: Where it runs.
-        rounds: For each element in turn, the cards that get a part of it.
+        rounds: For each element in turn, the GPUs that get a part of it.
     """
 
     def __init__(
         self, dataset: tf.data.Dataset, host: str, rounds: Sequence[Sequence[str]]
     ) -> None:
-        devices = [device for cards in rounds for device in (host, *cards)]
+        devices = [device for gpus in rounds for device in (host, *gpus)]
         self._iterator = _tf.multi_device_iterator_ops.OwnedMultiDeviceIterator(
             dataset, devices, source_device=host
         )
@@ -63,8 +63,8 @@ class CardIterator:
         return element
 
 
-def of_global_batches(dataset: tf.data.Dataset, communicator: Communicator) -> CardIterator:
-    """Each card gets its replica's slice of every element."""
+def of_global_batches(dataset: tf.data.Dataset, communicator: Communicator) -> GpuIterator:
+    """Each GPU gets its replica's slice of every element."""
     first, count = communicator.first_replica, communicator.num_replicas
 
     def with_slices(is_data: tf.Tensor, mark: tf.Tensor, leaves: Any) -> tf.data.Dataset:
@@ -75,21 +75,21 @@ def of_global_batches(dataset: tf.data.Dataset, communicator: Communicator) -> C
         return tf.data.Dataset.from_tensors((is_data, mark, tuple(leaves))).concatenate(slices)
 
     host = communicator.workers.host
-    return CardIterator(dataset.flat_map(with_slices), host, [communicator.devices])
+    return GpuIterator(dataset.flat_map(with_slices), host, [communicator.devices])
 
 
-def of_replica_batches(dataset: tf.data.Dataset, host: str, cards: Sequence[str]) -> CardIterator:
-    """The cards get one element each, in turn."""
+def of_replica_batches(dataset: tf.data.Dataset, host: str, gpus: Sequence[str]) -> GpuIterator:
+    """The GPUs get one element each, in turn."""
     twice = dataset.flat_map(lambda *element: tf.data.Dataset.from_tensors(element).repeat(2))
-    return CardIterator(twice, host, [[card] for card in cards])
+    return GpuIterator(twice, host, [[gpu] for gpu in gpus])
 
 
 def is_among(iterators: Sequence[Any]) -> bool:
-    return any(isinstance(iterator, CardIterator) for iterator in iterators)
+    return any(isinstance(iterator, GpuIterator) for iterator in iterators)
 
 
 def refuse(iterators: Sequence[Any], use: str) -> None:
-    """Raises if any of `iterators` prefetches to the cards."""
+    """Raises if any of `iterators` prefetches to the GPUs."""
     if is_among(iterators):
         raise ValueError(
             f"An iterator of prefetch_to_devices() cannot be {use}. Leave that call out, or only "
@@ -98,21 +98,21 @@ def refuse(iterators: Sequence[Any], use: str) -> None:
 
 
 def copies(leaf: Any) -> list[tf.Tensor] | None:
-    """Returns the parts of a leaf that are on the cards already, if any."""
+    """Returns the parts of a leaf that are on the GPUs already, if any."""
     return getattr(leaf, _COPIES, None)
 
 
-def on_card(leaf: Any, card: str) -> Any:
-    """Returns a leaf of one replica's batch on its card."""
-    return (copies(leaf) or [copy_to(card, leaf)])[0]
+def on_gpu(leaf: Any, gpu: str) -> Any:
+    """Returns a leaf of one replica's batch on its GPU."""
+    return (copies(leaf) or [copy_to(gpu, leaf)])[0]
 
 
-def slices_on_cards(leaf: tf.Tensor, communicator: Communicator) -> list[tf.Tensor]:
-    """Returns each local replica's slice of a leaf of the global batch, on its card."""
+def slices_on_gpus(leaf: tf.Tensor, communicator: Communicator) -> list[tf.Tensor]:
+    """Returns each local replica's slice of a leaf of the global batch, on its GPU."""
     if ready := copies(leaf):
         return ready
     with tf.device(communicator.workers.host):
         return [
-            copy_to(card, batch_spec.slice_rows(leaf, replica, communicator.num_replicas))
-            for replica, card in enumerate(communicator.devices, communicator.first_replica)
+            copy_to(gpu, batch_spec.slice_rows(leaf, replica, communicator.num_replicas))
+            for replica, gpu in enumerate(communicator.devices, communicator.first_replica)
         ]

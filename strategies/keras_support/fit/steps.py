@@ -14,7 +14,8 @@ from strategies.inputs import replica_rows
 from strategies.inputs.inspection import Pipeline
 from strategies.inputs.iterator import DistributedIterator
 from strategies.inputs.sharding import WholeBatches
-from strategies.keras_support import adoption, alone, metrics
+from strategies.keras_support import adoption
+from strategies.keras_support.fit import alone, metrics
 from strategies.keras_support.scope import communicator_of, is_keras
 from strategies.partitioning import batches, function
 from strategies.partitioning.step import Options, Step

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from strategies.keras_support import metrics
+from strategies.keras_support.fit import metrics
 from tfdist_values._group import LocalGroup
 
 _state = threading.local()

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from strategies.collectives.bucketing import LARGE
-from strategies.keras_support import update_rule
+from strategies.keras_support.optimizers import update_rule
 from strategies.keras_support.scope import communicator_of, is_keras
 from strategies.keras_support.variables import holding
 from strategies.optimization import execution, fused

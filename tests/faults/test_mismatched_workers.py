@@ -13,10 +13,10 @@ SIGNATURES = {
 }
 
 
-class UnlikeWorkersTest(FaultTestCase):
+class MismatchedWorkersTest(FaultTestCase):
     @parameterized.product(transport=TRANSPORTS, kind=tuple(SIGNATURES), traced=(False, True))
-    def test_unlike_collectives(self, transport, kind, traced):
-        job = self.start(transport, "unlike_collectives", kind=kind, traced=traced)
+    def test_different_collectives(self, transport, kind, traced):
+        job = self.start(transport, "different_collectives", kind=kind, traced=traced)
         sides = [f"worker {i}: all_reduce SUM of {text}" for i, text in enumerate(SIGNATURES[kind])]
         self.assert_fails(job, [0, 1], *map(re.escape, sides), "RAISED InvalidArgumentError")
 
@@ -31,9 +31,9 @@ class UnlikeWorkersTest(FaultTestCase):
         ),
         transport=TRANSPORTS,
     )
-    def test_unlike_models(self, transport, extra_on, text):
-        job = self.start(transport, "unlike_models", extra_on=extra_on)
-        self.assert_fails(job, [0, 1], "The workers build unlike models", re.escape(text))
+    def test_different_models(self, transport, extra_on, text):
+        job = self.start(transport, "different_models", extra_on=extra_on)
+        self.assert_fails(job, [0, 1], "The workers build different models", re.escape(text))
 
     @parameterized.parameters(
         ("collective", 1, "worker 1"), ("collective", 2, "replica 3"), ("mpi", 2, "replica 3")
