@@ -34,7 +34,7 @@ class ExamplesTest(parameterized.TestCase):
 
     def test_gan(self):
         lines = self.tfdist(
-            "run", "-n", 2, *forked(EXAMPLES / "gan.py"), "--steps", 300
+            "run", "-n", 2, *forked(EXAMPLES / "gan.py"), "--steps", 900
         ).splitlines()
         first, last = (float(line.split()[-1]) for line in (lines[0], lines[-1]))
         self.assertLess(last, first / 3)

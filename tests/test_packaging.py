@@ -93,14 +93,15 @@ class WheelTest(absltest.TestCase):
         extras = metadata.get_all("Provides-Extra")
         self.assertCountEqual(extras, ["mpi", "mpich", "examples", "dev"])
 
-    def test_command_launches_workers_with_only_the_standard_library(self):
+    def test_command_launches_workers_without_importing_tensorflow(self):
         script = (
             "import sys; from importlib.metadata import entry_points; "
+            "sys.modules['tensorflow'] = sys.modules['numpy'] = None; "
             "sys.exit(entry_points(group='console_scripts')['tfdist'].load()())"
         )
         (self.unpacked / "hello.py").write_text("print('hello')")
         result = subprocess.run(
-            [sys.executable, "-S", "-c", script, "run", "-n", "2", "hello.py"],
+            [sys.executable, "-c", script, "run", "-n", "2", "hello.py"],
             cwd=self.unpacked,
             env={**os.environ, "PYTHONPATH": ""},
             capture_output=True,

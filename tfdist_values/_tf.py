@@ -44,6 +44,7 @@ try:
         gen_random_ops,
         gradients_util,
         handle_data_util,
+        nn_impl_distribute,
         resource_variable_ops,
         script_ops,
         summary_ops_v2,

@@ -74,6 +74,9 @@ def update_rows(rule: Rule, update: Update) -> None:
     others, in one pass.
     """
     variables = [update.variable, *update.slots]
+    if not isinstance(update.gradient, tf.IndexedSlices):  # Clipping makes a gradient dense.
+        rule.in_place(update.gradient, [v.handle for v in variables], update.decays)
+        return
     ids, places = tf.unique(update.gradient.indices)
     old = [
         tf.raw_ops.ResourceGather(resource=v.handle, indices=ids, dtype=v.dtype) for v in variables

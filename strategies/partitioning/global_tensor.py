@@ -29,12 +29,14 @@ class GlobalTensor:
         whole: The whole value, once every replica has it.
         formula: For a partial sum that came from others. Applying it to their totals gives the
             very number that one device gets, where the sum of `local` might round otherwise.
+        extent: Is the same object for tensors whose sharded axes are known to be equally long.
     """
 
     local: tf.Tensor
     placement: Placement
     whole: tf.Tensor | None = None
     formula: Formula | None = None
+    extent: object = dataclasses.field(default_factory=object)
 
 
 class Origin(enum.IntEnum):

@@ -137,7 +137,7 @@ def from_own(
 
 
 def _seen(view: GlobalView, leaf: Any, partition: Partition) -> Any:
-    value = GlobalTensor(leaf, Shard(0, partition))
+    value = GlobalTensor(leaf, Shard(0, partition), extent=partition)
     if view.lazy and isinstance(leaf, tf.Tensor):
         return view.placeholder(value)
     whole = partition.gather_any(leaf)

@@ -33,6 +33,7 @@ def install() -> None:
             Patch(_tf.gen_nn_ops, "fused_batch_norm_v3", moments.fused_batch_norm),
             Patch(_tf.constant_op, "_constant_impl", _convert_numbers),
             *stateful.patches(),
+            *count.patches(),
         ]
     )
     IN_GLOBAL_VIEW.add(

@@ -68,7 +68,8 @@ class ShardedOperations:
             view.retrace(Plan.WHOLE, "a gather from a variable with batch_dims")
         if op.type == "LookupTableFindV2":  # With a scalar default, each key has a scalar value.
             op.outputs[0].set_shape(op.inputs[position].shape)
-        return Rewired(op, outputs=[view.placeholder(GlobalTensor(op.outputs[0], shard))])
+        result = GlobalTensor(op.outputs[0], shard, extent=view.extent(inputs[position]))
+        return Rewired(op, outputs=[view.placeholder(result)])
 
     def on_sizes(self, op: tf.Operation) -> bool:
         """Follows the shape of a sharded tensor, and what is computed from that."""
@@ -100,12 +101,13 @@ class ShardedOperations:
             return getattr(view.find(op.inputs[index]), "whole", None) is not None
 
         for index in sorted(shards, key=is_at_hand):
-            shard = shards[index]
-            split = rules.find(rules.Query(op, index, shard.axis, shard.partition, view.sizes))
+            shard, extent = shards[index], view.extent(op.inputs[index])
+            query = rules.Query(op, index, shard.axis, shard.partition, view.sizes, extent)
+            split = rules.find(query)
             if split is not None and not (is_whole and split.output != 0):
                 results = self.local_outputs(op, split, shard.partition, create)
                 for output, result in zip(op.outputs, results, strict=True):
-                    view.place(output, self._result(result, split, shard.partition))
+                    view.place(output, self._result(result, split, query))
                 return True
             if op.type in _EXTREMES and index == 0 and not is_recorded(view.local(op.inputs[0])):
                 return self._extreme(op, shard, create)
@@ -158,9 +160,11 @@ class ShardedOperations:
             return [split.build(local(0))]
         return _record(create([local(i) for i in range(len(op.inputs))])).outputs
 
-    def _result(self, local: tf.Tensor, split: rules.Split, partition: Partition) -> GlobalTensor:
+    def _result(self, local: tf.Tensor, split: rules.Split, query: rules.Query) -> GlobalTensor:
+        partition = query.partition
         if split.output is not None:
-            return GlobalTensor(local, Shard(split.output, partition))
+            extent = query.extent if split.length is None else split.length.extent or object()
+            return GlobalTensor(local, Shard(split.output, partition), extent=extent)
         own = GlobalTensor(zero_unless(partition.has_rows, local), Partial())
         if split.finish is None:
             return own
@@ -173,7 +177,8 @@ class ShardedOperations:
     def _shape(self, tensor: tf.Tensor) -> Any:
         view = self._view
         if (shard := view.shard(tensor)) and tensor.shape.rank is not None:
-            return sizes.array(sizes.of_sharded(tensor.shape, view.local(tensor), shard))
+            local, extent = view.local(tensor), view.extent(tensor)
+            return sizes.array(sizes.of_sharded(tensor.shape, local, shard, extent))
         if view.is_size(tensor) or view.find(tensor, Shard):
             return None
         return sizes.of_tensor(tf.shape(view.local(tensor)))

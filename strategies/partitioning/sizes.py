@@ -36,11 +36,13 @@ class Size(NamedTuple):
         partition: If given, the value is a multiple of its rows.
         factors: For a tensor that is a product of numbers and of open axes' lengths, those
             numbers, and a None for each such axis.
+        extent: If it is the length of a sharded axis, that of the `GlobalTensor`.
     """
 
     value: Length
     partition: Partition | None = None
     factors: tuple[int | None, ...] | None = None
+    extent: object = None
 
     def known_factors(self) -> tuple[int | None, ...] | None:
         """Returns `factors`, or the value itself where the trace knows it."""
@@ -66,15 +68,18 @@ def _listed(entries: Sequence[Size] | Size) -> Sequence[Size]:
     return [entries] if isinstance(entries, Size) else entries
 
 
-def of_sharded(shape: tf.TensorShape, local: tf.Tensor, shard: Shard) -> list[Size]:
+def of_sharded(
+    shape: tf.TensorShape, local: tf.Tensor, shard: Shard, extent: object = None
+) -> list[Size]:
     """Returns the whole shape of a sharded tensor, of which the trace knows `shape`."""
 
     def size(axis: int) -> Size:
         partition = shard.partition if axis == shard.axis else None
         if shape[axis] is not None:
             return Size(shape[axis], partition)
-        own = length(local, axis)
-        return Size(partition.whole_length(own) if partition else own, partition, (None,))
+        if partition is None:
+            return Size(length(local, axis), None, (None,))
+        return Size(partition.whole_length(length(local, axis)), partition, (None,), extent)
 
     return [size(axis) for axis in range(shape.rank)]
 

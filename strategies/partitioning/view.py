@@ -162,6 +162,10 @@ class GlobalView:
         found = self.find(tensor)
         return tensor if found is None else found.local
 
+    def extent(self, tensor: Any) -> object:
+        """Returns a sharded tensor's `GlobalTensor.extent`, or else a new one."""
+        return getattr(self.find(tensor), "extent", None) or object()
+
     def is_size(self, tensor: Any) -> bool:
         """Returns whether a tensor was computed from the shape of a sharded one."""
         return self.is_placeholder(tensor) and self.find(tensor) is None

@@ -18,7 +18,8 @@ import tensorflow as tf
 from strategies.replicas.context import in_run
 from strategies.runtime import user_code
 from strategies.runtime.logs import logger
-from strategies.runtime.patching import Wrapper
+from strategies.runtime.patching import Patch, Wrapper
+from tfdist_values import _tf
 
 _OPERATORS = {
     "add": np.add,
@@ -131,6 +132,16 @@ def current(value: Any) -> Any:
     if is_short and any(isinstance(item, _Dependent) for item in value):
         return list(map(current, value))
     return value
+
+
+def patches() -> list[Patch]:
+    """From TensorFlow 2.22 on, `tf.nn.compute_average_loss` takes nothing but a Python integer."""
+
+    def plain(_: Wrapper) -> int:
+        return operator.index(current(tf.distribute.get_strategy().num_replicas_in_sync))
+
+    name = "_get_num_replicas_in_sync"
+    return [Patch(_tf.nn_impl_distribute, name, plain)] * hasattr(_tf.nn_impl_distribute, name)
 
 
 def scale(original: Wrapper, x: Any, y: Any, *args: Any, **kwargs: Any) -> Any:

@@ -62,7 +62,8 @@ def _written(function: Any, captured: Any) -> list[Any]:
     """Returns the variables with several replicas that a function may write."""
     by_handle = {
         id(component.handle): variable
-        for variable in function.graph.variables
+        # The public `variables` raises if one is gone, though the function still has its handle.
+        for variable in (reference() for reference in function.graph._weak_variables)
         if isinstance(getattr(variable, "_group", None), VariableGroup)
         and variable._group.num_replicas > 1
         for component in variable.values

@@ -107,7 +107,7 @@ def case_py_datasets_give_the_batches_of_one_device(strategy):
 
 def case_a_py_dataset_is_loaded_in_turn(strategy):
     needs_workers(strategy)
-    np.random.seed(None)
+    np.random.seed(None), random.seed(None)
     data = Reshuffled(lambda ids: ids + np.random.uniform(0, 0.9, len(ids)))
     with warnings() as seen:
         values = trained_on(strategy, data)

@@ -124,7 +124,8 @@ class OneWorkerTest(ResumeTestCase):
     @parameterized.parameters(False, True)
     def test_validation_goes_on_with_its_rows(self, repeats):
         def options():
-            held_out = programs.rows().shuffle(programs.ROWS, seed=2)
+            # Enough rows that reading ahead never starts another pass, which draws a new order.
+            held_out = programs.rows().repeat(100).shuffle(programs.ROWS, seed=2)
             held_out = programs.labelled(held_out.repeat() if repeats else held_out)
             return {"validation_data": held_out, "validation_steps": 2}
 

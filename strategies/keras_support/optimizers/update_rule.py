@@ -212,10 +212,8 @@ def _update_other_rows(
     values = [tf.raw_ops.ReadVariableOp(resource=each, dtype=no_rows.dtype) for each in handles]
     for value in values:
         value.set_shape(no_rows.shape)
-    gradient = tf.IndexedSlices(no_rows, tf.zeros([0], tf.int32), tf.shape(values[0]))
-    for handle, value in zip(
-        handles, _next_state(form, decays, gradient, values, scalars), strict=True
-    ):
+    new = _next_state(form, decays, tf.zeros_like(values[0]), values, scalars)
+    for handle, value in zip(handles, new, strict=True):
         tf.raw_ops.AssignVariableOp(resource=handle, value=value)
 
 

@@ -92,4 +92,4 @@ def _broadcast_to(query: Query) -> Split | None:
         own = query.partition.local_length(shape[axis].value)
         return tf.broadcast_to(local, with_entry(shape, axis, own))
 
-    return query.only_first(axis, broadcast)
+    return Split({0: query.axis}, axis, broadcast, length=shape[axis])

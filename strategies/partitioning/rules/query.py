@@ -22,6 +22,7 @@ class Split(NamedTuple):
         build: Computes the output from the first input, where the operation itself will not do.
         shape: Computes a replica's first input, where that is the shape of the output.
         finish: A linear function that turns the sum of the outputs into the result.
+        length: That of the output's sharded axis, where it may differ from the input's.
     """
 
     inputs: Mapping[int, int]
@@ -29,6 +30,7 @@ class Split(NamedTuple):
     build: _Compute | None = None
     shape: Callable[[], tf.Tensor] | None = None
     finish: _Compute | None = None
+    length: Size | None = None
 
 
 class Query(NamedTuple):
@@ -43,6 +45,7 @@ class Query(NamedTuple):
     axis: int
     partition: Partition
     lookup: sizes.Lookup
+    extent: object = None
 
     @property
     def rank(self) -> int:

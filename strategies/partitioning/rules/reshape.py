@@ -30,8 +30,19 @@ def _reshape(query: Query) -> Split | None:
             divides = size.partition is partition or is_rest
         if divides:
             shape[axis] = size
-            return query.only_first(axis, _local_reshape(query, shape, axis))
+            if size.extent is not None and size.extent is query.extent:
+                _fill_in_rest(op, shape, axis, after)
+            return Split({0: query.axis}, axis, _local_reshape(query, shape, axis), length=size)
     return None
+
+
+def _fill_in_rest(op: tf.Operation, shape: list[Size], axis: int, row: tf.TensorShape) -> None:
+    """Works out a -1 behind the rows, which TensorFlow leaves open along with their number."""
+    rest, elements = [size.value for size in shape[axis + 1 :]], row.num_elements()
+    if elements and not any(map(tf.is_tensor, rest)) and -1 in rest and 0 not in rest:
+        place = axis + 1 + rest.index(-1)
+        shape[place] = Size(elements // -math.prod(rest))
+        op.outputs[0].set_shape([s.value if i == place else None for i, s in enumerate(shape)])
 
 
 def _fit_in(rest: Sequence[Size], row: tf.TensorShape) -> bool:
