@@ -37,6 +37,7 @@ class SynchronousStrategy(tf.distribute.Strategy):
         cluster_resolver: tf.distribute.cluster_resolver.ClusterResolver | None = None,
         sync_batch_norm: bool = True,
         shard_optimizer: bool = False,
+        shard_weights: bool = False,
     ) -> None:
         patches.install()
         view_patches.install()
@@ -62,6 +63,9 @@ class SynchronousStrategy(tf.distribute.Strategy):
         communicator = Communicator(local, members, workers, algorithm, bytes_per_pack)
         if workers.size > 1 or (len(local) > 1 and not all(map(device_names.is_gpu, local))):
             allocator.keep_freed_memory()
+        self._shard_weights = shard_weights and communicator.num_replicas > 1
+        if self._shard_weights:
+            keras_support.install_for_sharding()
         super().__init__(Extended(self, communicator, cluster_resolver))
         if workers.size > 1:
             keras_support.note_job(self)

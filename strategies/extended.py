@@ -47,7 +47,7 @@ class Extended(tf.distribute.StrategyExtended):
         self._serial = next(_serials)
         self._communicator = communicator
         self._reductions = Reductions(communicator)
-        self._variables = VariableFactory(communicator)
+        self._variables = VariableFactory(communicator, strategy._shard_weights)
         self._cluster_resolver = cluster_resolver
         self._retrace_functions_for_each_device = len(communicator.devices) > 1
         self._traced_runs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()

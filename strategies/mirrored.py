@@ -24,6 +24,8 @@ class MirroredStrategy(SynchronousStrategy):
             two exchanges a step for each such layer, and gives up the one-device result.
         shard_optimizer: Whether each replica keeps and updates only its part of an optimizer's
             state. The result and the saved files are the same.
+        shard_weights: Whether each replica keeps only its part of every large variable, of its
+            gradient and of its optimizer state.
         bytes_per_pack: The size of the buckets in which gradients are summed while the backward
             pass goes on. By default 8 MiB.
 
@@ -41,6 +43,7 @@ class MirroredStrategy(SynchronousStrategy):
         *,
         sync_batch_norm: bool = True,
         shard_optimizer: bool = False,
+        shard_weights: bool = False,
         bytes_per_pack: int = 0,
     ) -> None:
         workers = Workers(None, resolve_timeout())
@@ -51,4 +54,5 @@ class MirroredStrategy(SynchronousStrategy):
             tf.distribute.experimental.CommunicationOptions(bytes_per_pack),
             sync_batch_norm=sync_batch_norm,
             shard_optimizer=shard_optimizer,
+            shard_weights=shard_weights,
         )

@@ -40,6 +40,8 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
             two exchanges a step for each such layer, and gives up the one-device result.
         shard_optimizer: Whether each replica keeps and updates only its part of an optimizer's
             state. The result and the saved files are the same, but saving needs every worker.
+        shard_weights: Whether each replica keeps only its part of every large variable, of its
+            gradient and of its optimizer state. Reading or saving one then needs every worker.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
         compression: str | None = None,
         sync_batch_norm: bool = True,
         shard_optimizer: bool = False,
+        shard_weights: bool = False,
     ) -> None:
         versions.check()  # Joining the cluster already leans on TensorFlow's internals.
         seconds = resolve_timeout(timeout, getattr(communication_options, "timeout_seconds", None))
@@ -81,6 +84,7 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
             resolver,
             sync_batch_norm,
             shard_optimizer,
+            shard_weights,
         )
 
     def __repr__(self) -> str:

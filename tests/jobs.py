@@ -24,6 +24,8 @@ import numpy as np
 
 TESTS = Path(__file__).resolve().parent
 DEADLINE = 1200  # For a whole job of cases. Each wait inside it has 90 s.
+# TFDIST_TEST_OPTIONS may name arguments to set for every strategy, such as shard_weights.
+OPTIONS = dict.fromkeys(os.environ.get("TFDIST_TEST_OPTIONS", "").split(), True)
 
 
 def names(*modules):
@@ -131,6 +133,7 @@ def mirrored(count, **options):
 
     import strategies
 
+    options = {**OPTIONS, **options}
     kind = "GPU" if len(tf.config.list_logical_devices("GPU")) >= count else "CPU"
     return strategies.MirroredStrategy([f"{kind}:{index}" for index in range(count)], **options)
 
@@ -146,7 +149,7 @@ def main(setup, folder, *cases):
     else:
         device = "GPU" if os.environ.get("TFDIST_TEST_GPU") == "stand-in" else "CPU"
         names = [f"{device}:{index}" for index in range(devices)]
-        strategy = strategies.MultiWorkerMirroredStrategy(devices=names, timeout=90)
+        strategy = strategies.MultiWorkerMirroredStrategy(devices=names, timeout=90, **OPTIONS)
     index = getattr(strategy, "worker_index", 0)
     for name in cases:
         scratch = Path(folder, name)

@@ -27,11 +27,19 @@ def is_writing() -> bool:
 @contextlib.contextmanager
 def writing() -> Iterator[None]:
     """Makes the saves inside plain ones, which ask no other worker."""
-    _state.writing = True
+    previous, _state.writing = is_writing(), True
     try:
         yield
     finally:
-        _state.writing = False
+        _state.writing = previous
+
+
+def stamp(path: str) -> list[int] | None:
+    """Returns what is equal for two workers only if they see the same file."""
+    with contextlib.suppress(OSError):
+        status = os.stat(path)
+        return [status.st_size, status.st_mtime_ns]
+    return None
 
 
 def write_once(workers: Workers, path: str, write: Callable[[], object], witness: str = "") -> None:
@@ -40,13 +48,6 @@ def write_once(workers: Workers, path: str, write: Callable[[], object], witness
     A worker that then does not see the same file (`witness`, if `path` is not one) has a file
     system of its own, and writes too.
     """
-
-    def stamp() -> list[int] | None:
-        with contextlib.suppress(OSError):
-            status = os.stat(witness or path)
-            return [status.st_size, status.st_mtime_ns]
-        return None
-
     wrote = False
 
     def work() -> list[int] | None:
@@ -54,13 +55,14 @@ def write_once(workers: Workers, path: str, write: Callable[[], object], witness
         wrote = True
         with writing():
             write()
-        return stamp()
+        return stamp(witness or path)
 
     if workers.process_group is None:
         work()
         return
     name = f"writing {os.path.realpath(path) if is_local(path) else path}"
-    if workers.process_group.election.once(name, work, workers.timeout) != stamp() and not wrote:
+    written = workers.process_group.election.once(name, work, workers.timeout)
+    if written != stamp(witness or path) and not wrote:
         with workers.process_group.election.busy():
             work()
 

@@ -101,7 +101,7 @@ class DeviceCollectives:
     @staticmethod
     def carries(tensor: tf.Tensor, rule: Rule, gathers: bool) -> bool:
         if rule.kind == "CONCAT":
-            return gathers and tensor.dtype in _GATHERED_AS
+            return gathers and rule.target is None and tensor.dtype in _GATHERED_AS
         return rule in (SUM, SCATTER, STACK) and tensor.dtype in _SUMMED
 
     def packs(

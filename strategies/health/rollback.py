@@ -24,10 +24,11 @@ class Rollback:
 
     Attributes:
         is_used: Whether steps are now traced for that.
+        keeps_enough: Whether the last step could have been taken back.
     """
 
     def __init__(self) -> None:
-        self.is_used = False
+        self.is_used, self.keeps_enough = False, True
         self._totals: dict[int, tf.Variable | None] = {}
         self.watch([], whole=False)
 
@@ -43,6 +44,8 @@ class Rollback:
         self._kept = [(self._all, self._all.read())] if self._whole else []
 
     def end_step(self) -> None:
+        if self._kept is not None:
+            self.keeps_enough = all(values is not None for _, values in self._kept)
         self._kept = None
 
     def undo(self) -> bool:

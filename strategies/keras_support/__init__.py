@@ -25,6 +25,14 @@ def install() -> None:
     )
 
 
+@functools.cache
+def install_for_sharding() -> None:
+    """Sets the hooks that only a strategy with `shard_weights=True` needs."""
+    from strategies.keras_support import hooks
+
+    hooks.install_for_sharding()
+
+
 def note_job(strategy: Any) -> None:
     """While a strategy of several workers lives, a `fit` outside it gets a warning."""
     from strategies.keras_support.fit import calls

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import keras
 
-from strategies.keras_support import adoption, saving, variables
+from strategies.keras_support import adoption, saving, sharded_weights, variables
 from strategies.keras_support.fit import callbacks, calls, epochs, steps
 from strategies.keras_support.layers import batch_norm, layer_state, losses, row_wise
 from strategies.keras_support.optimizers import applying
@@ -53,6 +53,14 @@ PERMANENT = (
     Hook("keras:Variable", "_initialize", "self value", variables.initialize),
     Hook("keras.callbacks:Callback", "set_model", "self model", callbacks.set_model),
 )
+# Set by the first strategy with `shard_weights=True`. Each first asks whether a weight is sharded.
+FOR_SHARDING = (
+    Hook("keras:Variable", "_initialize_with_initializer", "self", sharded_weights.initialize_with),
+    Hook(f"{_SAVING}:H5IOStore", "__getitem__", "self key", sharded_weights.read_entry),
+    Hook(f"{_SAVING}:H5IOStore", "__setitem__", "self key value", sharded_weights.write_entry),
+    Hook(_SAVING, "is_memory_sufficient", "model", sharded_weights.fits_in_memory),
+    Hook(_OPTIMIZER, "save_own_variables", "self store", sharded_weights.save_optimizer),
+)
 WHILE_FEEDING = (
     Hook("keras.src.trainers.data_adapters", "is_tf_dataset", "x", epochs.is_dataset),
     Hook("keras.src.backend.tensorflow.trainer:TFEpochIterator", "__init__", "self", epochs.create),
@@ -97,6 +105,11 @@ def install() -> None:
         patch.apply()
     epochs.FEEDING.add(feeding)
     IN_REPLICAS.add(running)
+
+
+def install_for_sharding() -> None:
+    for patch in _patches(FOR_SHARDING):
+        patch.apply()
 
 
 def _patches(hooks: Sequence[Hook]) -> list[Patch]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -10,6 +10,7 @@ import keras
 from strategies.checkpoint import atomic_writes
 from strategies.keras_support.adoption import optimizers_of
 from strategies.keras_support.scope import workers_of
+from strategies.keras_support.sharded_weights import sharded_in
 from strategies.keras_support.variables import group_of, holding, summed_on_read
 from strategies.runtime.patching import Wrapper
 from strategies.variables.sharded import ShardedVariable, read_all
@@ -28,7 +29,7 @@ def save(original: Wrapper, model: keras.Model, filepath: Any, *args: Any, **kwa
             publish()
 
     with whole_variables(model):
-        return atomic_writes.write_once(workers, path, write)
+        return write_once(model, path, write)
 
 
 def export(original: Wrapper, self: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> None:
@@ -36,9 +37,15 @@ def export(original: Wrapper, self: keras.Model, filepath: Any, *args: Any, **kw
     workers = workers_of(self)
     if workers is None or not isinstance(filepath, (str, os.PathLike)):
         return original(self, filepath, *args, **kwargs)
-    return atomic_writes.write_once(
-        workers, os.fspath(filepath), lambda: original(self, filepath, *args, **kwargs)
-    )
+    return write_once(self, os.fspath(filepath), lambda: original(self, filepath, *args, **kwargs))
+
+
+def write_once(model: keras.Model, path: str, write: Callable[[], object]) -> None:
+    """Has one of the workers that name `path` call `write`, which may read the model's weights."""
+    if (weight := next(sharded_in(model), None)) is not None:
+        weight.reader.write_once(path, write)
+    elif (workers := workers_of(model)) is not None:
+        atomic_writes.write_once(workers, path, write)
 
 
 def _spread_variables(model: keras.Model) -> list[keras.Variable]:

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
+from strategies.keras_support import sharded_weights
 from strategies.keras_support.scope import communicator_of, distributed_replica
 from strategies.partitioning.view import current_view
 from strategies.runtime.patching import Wrapper, override, setting
@@ -19,12 +20,19 @@ def initialize(original: Wrapper, self: keras.Variable, value: Any) -> None:
     """Creates the `tf.Variable` behind a Keras variable."""
     if communicator_of(tf.distribute.get_strategy()) is None:
         return original(self, value)
-    if self.name.endswith("_gradient_accumulator"):  # Each replica accumulates its own gradients.
+    # Each replica accumulates its own gradients, unless it has a shard of their sum.
+    if self.name.endswith("_gradient_accumulator") and not _will_be_sharded(self):
         self._synchronization, self._aggregation = "on_read", "sum"
     original(self, value)
+    sharded_weights.attach(self)
     if isinstance(self._value, MirroredVariable) and self.aggregation == "sum":
         override(self, "assign_add", _add)
         override(self, "assign_sub", _add)
+
+
+def _will_be_sharded(variable: keras.Variable) -> bool:
+    sharder = tf.distribute.get_strategy().extended._variables.sharder
+    return sharder is not None and sharder.wants(tf.TensorSpec(variable.shape, variable.dtype), {})
 
 
 def _add(original: Wrapper, self: keras.Variable, value: Any) -> Any:

@@ -68,7 +68,7 @@ class OptimizerStep:
     """
 
     def __init__(self, replica: ReplicaContext, plan: UpdatePlan, variables: Sequence[Any]) -> None:
-        self.replica, self.plan, self._variables = replica, plan, variables
+        self.replica, self.plan, self.variables = replica, plan, variables
         self._passengers = _Passengers(())
 
     def run(
@@ -104,7 +104,8 @@ class OptimizerStep:
 
     def all_finite(self, finite: tf.Tensor) -> tf.Tensor:
         """Returns whether no replica's gradients overflow, given whether this one's do not."""
-        if self.plan.sum_at in (SumAt.NOWHERE, SumAt.START):
+        is_summed = self.plan.sum_at in (SumAt.NOWHERE, SumAt.START)
+        if is_summed and not self.replica.strategy._shard_weights:
             return finite
         overflows = tf.cast(tf.logical_not(finite), tf.float32)  # A sum can stay on the GPUs.
         return tf.equal(self.replica.reduce("SUM", [overflows], "overflow check")[0], 0)
@@ -165,7 +166,7 @@ class OptimizerStep:
         if not buckets:
             return results
         for i in (i for bucket in buckets for i in bucket):
-            results[i] = _with_known_shape(grads[i], self._variables[i])
+            results[i] = _with_known_shape(grads[i], self.variables[i])
         others, exchanges = self._passengers.board(), [list(bucket) for bucket in buckets]
         # Only the host sums integers, and a GPU's gradients must not wait for that.
         on_gpus = replica.communicator.has_device_collectives

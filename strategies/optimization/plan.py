@@ -37,6 +37,7 @@ class Parameter(NamedTuple):
     is_sparse: bool = False
     can_fuse: bool = False
     has_sharded_slots: bool = False
+    is_summed: bool = False  # As that of a sharded weight is, by the backward pass.
 
 
 class Limits(NamedTuple):
@@ -102,7 +103,8 @@ def make_plan(
     methods = list(map(_method, parameters))
     has_repeats = len({each.identity for each in parameters}) < len(parameters)
     scatters = Method.SHARDED in methods and not needs_whole_sums
-    window = None if is_summed or needs_whole_sums or has_repeats else limits.window
+    has_sums = is_summed or any(each.is_summed for each in parameters)
+    window = None if has_sums or needs_whole_sums or has_repeats else limits.window
     if is_summed:
         sum_at = SumAt.NOWHERE
     elif needs_whole_sums:
@@ -113,7 +115,8 @@ def make_plan(
     def bucketed(positions: Sequence[int]) -> list[list[int]]:
         """Last layer first, so that one bucket can leave while the rest is computed."""
         sizes = {i: 0 if parameters[i].is_sparse else parameters[i].nbytes for i in positions}
-        return buckets(dict(reversed(sizes.items())), limits.bucket)
+        left = {i: size for i, size in reversed(sizes.items()) if not parameters[i].is_summed}
+        return buckets(left, limits.bucket)
 
     def planned(positions: Sequence[int]) -> Window:
         reduced = [

@@ -14,22 +14,13 @@ import tensorflow as tf
 
 from strategies.partitioning.view import GlobalView
 from strategies.replicas.gradients import is_recorded
+from strategies.runtime.graphs import Rewired
 from tfdist_values import _tf
 
 _ON_THE_PROCESS = ("EagerPyFunc", "PrintV2", "PyFunc")
 _READS = ("LookupTableFindV2", "ReadVariableOp", "ResourceGather", "ResourceGatherNd")
 
 _Create = Callable[[Sequence[tf.Tensor]], tf.Operation]
-
-
-class Rewired:
-    """An operation as its caller is to see it: with other `inputs` or `outputs`."""
-
-    def __init__(self, op: Any, **tensors: Sequence[tf.Tensor]) -> None:
-        vars(self).update(tensors, _op=op)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._op, name)
 
 
 @dataclasses.dataclass

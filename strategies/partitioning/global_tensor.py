@@ -57,9 +57,11 @@ class Lineage:
         own_rows: Computes a replica's part of its first axis without the rest, as a random draw
             can. It returns None where that does not work.
         follows_gather: Whether it comes from a piece of the step that needed all rows.
+        again: If it comes from sharded weights alone, this gathers those and computes it anew.
     """
 
     origin: Origin = Origin.WEIGHTS
     first_axis: Partition | None = None
     own_rows: Callable[[Partition], tf.Tensor | None] | None = None
     follows_gather: bool = False
+    again: Callable[[], tf.Tensor] | None = None

@@ -7,12 +7,14 @@ from typing import Any
 import tensorflow as tf
 
 from strategies.partitioning import rules, sparse_gradients
-from strategies.partitioning.effects import Rewired, calls_functions
+from strategies.partitioning.effects import calls_functions
 from strategies.partitioning.global_tensor import GlobalTensor, Origin
 from strategies.partitioning.random import slices
 from strategies.partitioning.sharded import Create, ShardedOperations
 from strategies.partitioning.view import GlobalView
 from strategies.placement import Partition, Replicate
+from strategies.replicas.gradients import record_operation
+from strategies.runtime.graphs import Rewired
 from strategies.runtime.patching import setting
 
 # Their results may differ between replicas that give them the same inputs.
@@ -53,6 +55,14 @@ class ReplicatedOperations:
             }
             for output in op.outputs:
                 view.mark(output, origin, **known)
+        elif any(each.again for each in lineages) and len(op.outputs) == 1 and not op._is_stateful:
+
+            def again() -> tf.Tensor:
+                pairs = zip(inputs, lineages, strict=True)
+                anew = [lineage.again() if lineage.again else tensor for tensor, lineage in pairs]
+                return record_operation(create(anew)).outputs[0]
+
+            view.mark(op.outputs[0], origin, again=again)
         if op.outputs and _is_unrepeatable(op):
             self._take_from_first_replica(op)
         return Rewired(op, inputs=recorded) if has_aliases else op

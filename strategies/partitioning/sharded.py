@@ -6,15 +6,14 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from strategies.partitioning import linearity, rules, sizes
-from strategies.partitioning.effects import Rewired
 from strategies.partitioning.global_tensor import Formula, GlobalTensor, Origin
 from strategies.partitioning.pending_sums import needs_exchange
 from strategies.partitioning.plan import Plan
 from strategies.partitioning.view import GlobalView
 from strategies.placement import Partial, Partition, Replicate, Shard
 from strategies.placement.partition import zero_unless
-from strategies.replicas.gradients import is_recorded
-from tfdist_values import _tf
+from strategies.replicas.gradients import is_recorded, record_operation
+from strategies.runtime.graphs import Rewired
 
 # Adds the operation that the step has asked for, with these inputs.
 Create: TypeAlias = Callable[[Sequence[tf.Tensor]], tf.Operation]
@@ -63,7 +62,7 @@ class ShardedOperations:
         if any(tensor.shape.rank != 0 for tensor in inputs[position + 1 :]):
             return None
         rest = [view.whole(tensor) for tensor in inputs[position + 1 :]]
-        op = _record(create([*inputs[:position], view.local(inputs[position]), *rest]))
+        op = record_operation(create([*inputs[:position], view.local(inputs[position]), *rest]))
         if op.type == "ResourceGather" and op.get_attr("batch_dims"):
             view.retrace(Plan.WHOLE, "a gather from a variable with batch_dims")
         if op.type == "LookupTableFindV2":  # With a scalar default, each key has a scalar value.
@@ -137,7 +136,7 @@ class ShardedOperations:
                 view.partial(t) if i in linear else view.shared(t) for i, t in enumerate(inputs)
             ]
             formula = Formula(lambda *totals: create(totals).outputs[0], sources)
-            result = _record(create(parts)).outputs[0]
+            result = record_operation(create(parts)).outputs[0]
             view.place(op.outputs[0], self._partial(result, formula))
             return True
         return False
@@ -158,7 +157,11 @@ class ShardedOperations:
 
         if split.build is not None:
             return [split.build(local(0))]
-        return _record(create([local(i) for i in range(len(op.inputs))])).outputs
+        inputs = [local(i) for i in range(len(op.inputs))]
+        has_weights = op.type in _COSTLY and any(view.lineage(t).again for t in inputs)
+        if has_weights and any(map(is_recorded, inputs)):
+            return view.weights.record_use(create(inputs))
+        return record_operation(create(inputs)).outputs
 
     def _result(self, local: tf.Tensor, split: rules.Split, query: rules.Query) -> GlobalTensor:
         partition = query.partition
@@ -194,11 +197,3 @@ class ShardedOperations:
             (result,) = view.replica.reduce(_EXTREMES[op.type], own.outputs, "extreme of the batch")
         view.place(op.outputs[0], GlobalTensor(view.mark(result, Origin.TOTAL), Replicate()))
         return True
-
-
-def _record(op: tf.Operation) -> tf.Operation:
-    """Shows the tapes an operation that did not come through its Python function."""
-    if _tf.record.could_possibly_record():
-        attrs = [item for attr in op.op_def.attr for item in (attr.name, op.get_attr(attr.name))]
-        tf.__internal__.record_gradient(op.type, list(op.inputs), tuple(attrs), op.outputs)
-    return op

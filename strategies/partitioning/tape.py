@@ -52,9 +52,13 @@ def gradient(
         starts = [_start(view, *pair, scale) for pair in zip(terms, weights, strict=True)]
     targets, seeds = ([start[i] for start in starts if start] for i in (0, 1))
     with view.setting(scope=Scope.INTERNAL, gradient_scale=scale):
-        found = original(self, targets, _recorded(view, sources), seeds, *args, **kwargs)
-        pairs = zip(_leaves(sources), _leaves(found, like=sources), strict=True)
-        results = [_of_source(view, source, part, scale) for source, part in pairs]
+        reads = list(map(view.weights.reads, _leaves(sources)))
+        asked = [_recorded(view, sources), reads] if any(reads) else _recorded(view, sources)
+        found = original(self, targets, asked, seeds, *args, **kwargs)
+        found, of_reads = found if any(reads) else (found, reads)
+        view.weights.end_backward_pass()
+        triples = zip(_leaves(sources), _leaves(found, like=sources), of_reads, strict=True)
+        results = [_of_source(view, source, part, scale, own) for source, part, own in triples]
     return tf.nest.pack_sequence_as(sources, results)
 
 
@@ -106,8 +110,14 @@ def _values(value: Any) -> Any:
     return getattr(value, "flat_values" if isinstance(value, tf.RaggedTensor) else "values", value)
 
 
-def _of_source(view: GlobalView, source: Any, part: Any, scale: int) -> Any:
-    """Returns the gradient that the step sees, given this replica's `part` of it."""
+def _of_source(view: GlobalView, source: Any, part: Any, scale: int, of_reads: Any = ()) -> Any:
+    """Returns the gradient that the step sees, given this replica's `part` of it.
+
+    For a sharded weight, `of_reads` holds the gradients of its shard.
+    """
+    if any(each is not None for each in of_reads):
+        value = view.weights.gradient(source, part, of_reads)
+        return view.placeholder(GlobalTensor(_scaled(value.local, 1 / scale), value.placement))
     if part is None:
         return None
     if isinstance(part, (tf.RaggedTensor, tf.SparseTensor)):

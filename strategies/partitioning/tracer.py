@@ -13,13 +13,14 @@ from typing import Any
 import tensorflow as tf
 
 from strategies.partitioning import linearity, rules, sizes, tape
-from strategies.partitioning.effects import Changes, Effects, Rewired
+from strategies.partitioning.effects import Changes, Effects
 from strategies.partitioning.global_tensor import GlobalTensor
 from strategies.partitioning.plan import Plan
 from strategies.partitioning.random import slices
 from strategies.partitioning.replicated import UNREPEATABLE, ReplicatedOperations
 from strategies.partitioning.sharded import Create, ShardedOperations
 from strategies.partitioning.view import GlobalView, Scope
+from strategies.runtime.graphs import Rewired
 from strategies.runtime.patching import Wrapper, setting
 
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
@@ -88,6 +89,8 @@ class _Tracer:
             return once(inputs) if view.scope is Scope.GLOBAL else create(inputs)
         if view.deferred is not None and self._may_see_weights(op_type, inputs):
             view.run_deferred()
+        if op := view.weights.on_handle(op_type, inputs, create, view.scope is Scope.GLOBAL):
+            return op
         if view.scope is not Scope.GLOBAL:
             return create([self._leaked(tensor, op_type) for tensor in inputs])
         view.check_reverse_mode(inputs)
@@ -104,6 +107,8 @@ class _Tracer:
         view.summed.make_whole(parts)
         if op_type == "IdentityN" and "IdentityN" in view.graph._gradient_override_map:
             return tape.split_custom_gradient(view, create(inputs))
+        if op := view.weights.on_shards(op_type, inputs, create):
+            return op
         if op := sharded.stateful(op_type, inputs, create):
             return op
         has_placeholders = op_type in _MAY_SPLIT and any(map(view.is_placeholder, inputs))

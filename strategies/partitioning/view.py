@@ -19,6 +19,7 @@ from strategies.partitioning.global_tensor import GlobalTensor, Lineage, Origin
 from strategies.partitioning.pending_sums import PendingSums
 from strategies.partitioning.plan import Plan, Retrace
 from strategies.partitioning.summed import SummedVariables
+from strategies.partitioning.weights import ShardedWeights
 from strategies.placement import Partial, Partition, Replicate, Shard, redistribute
 from strategies.placement.partition import length
 from strategies.placement.redistribute import for_local_use, with_gradient
@@ -67,7 +68,7 @@ class GlobalView:
         self.reduction, self.draws_by_row = "mean", False
         self.next_plan: tuple[Plan, str] | None = None
         self.report, self.summed = report.Report(), SummedVariables(self)
-        self.sums = PendingSums(self._all_reduce)
+        self.sums, self.weights = PendingSums(self._all_reduce), ShardedWeights(self)
         self.local_variables: set[int] | None = None
         self.calls_functions, self.gradient_scale = False, 1
         self.may_defer = self.checks_drift = False
@@ -181,13 +182,17 @@ class GlobalView:
         """Makes `tensor` the placeholder of a global tensor, or of the entries of a shape."""
         self._placeholders[id(tensor)] = (tensor, value)
         self.sum_together([tensor])
+        if self.shard(tensor):
+            self.weights.latest_rows = [self.local(tensor)]
         return tensor
 
     def placeholder(self, value: GlobalTensor) -> tf.Tensor:
         """Returns a new placeholder for the step to see. Running it by mistake is an error."""
         shape, placement = value.local.shape, value.placement
         with self.internal():
-            if isinstance(placement, Shard) and shape.rank is not None:
+            if layout := getattr(getattr(placement, "partition", None), "layout", None):
+                shape = layout.shape
+            elif isinstance(placement, Shard) and shape.rank is not None:
                 lengths, partition = shape.as_list(), placement.partition
                 own = lengths[placement.axis]
                 is_known = own is not None and isinstance(partition.rows, int)
@@ -230,7 +235,9 @@ class GlobalView:
         with self.at_top_level():
             if (value := self.find(tensor)) is None:
                 return sizes.to_tensor(self.sizes(tensor), tensor.dtype)
-            if isinstance(value.placement, Shard):
+            if self.weights.find(tensor):
+                result = self.weights.whole(value)
+            elif isinstance(value.placement, Shard):
                 result = self._gather(tensor, value, value.placement, cause)
             elif isinstance(value.placement, Partial):
                 total = [self.sums.total(value)]

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -23,7 +24,9 @@ class View(Protocol):
     lazy: bool
     region: Any
     summed: Any
+    weights: Any
 
+    def is_tracing(self) -> bool: ...
     def internal(self) -> contextlib.AbstractContextManager[None]: ...
     def all_whole(self, structure: Any, cause: str | None = None) -> Any: ...
     def run_deferred(self, parts: Sequence[tf.Tensor] = ()) -> list[tf.Tensor]: ...
@@ -65,6 +68,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         index: The replica's position on this worker.
         global_index: Its position among all replicas.
         count: The number of replicas, whatever `num_replicas_in_sync` says.
+        graph: The graph in which `strategy.run` was called, unless it `runs_eagerly`.
         view: Set while a step sees the whole batch. The public methods then act as on one device.
         mode: What the replica is doing, where that changes what is traced.
         step: Stands for the step in progress, whose nested functions are traced for it alone.
@@ -75,6 +79,7 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         self.index, self.global_index = index, run.communicator.first_replica + index
         self.device = run.communicator.devices[index]
         self.count, self.host = run.communicator.num_replicas, run.communicator.workers.host
+        self.graph, self.runs_eagerly = run.graph, run.eager
         self.view: View | None = None
         self.step: Hashable = None
         self.backward_order = gradients.BackwardOrder()
@@ -270,8 +275,10 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         return self._states[kind]
 
     def finish(self) -> None:
-        for state in list(self._states.values()):
-            state.finish()
+        for position in itertools.count():  # Finishing one may make another.
+            if position == len(self._states):
+                return
+            list(self._states.values())[position].finish()
 
     def _as_tensors(self, value: Any) -> list[Any]:
         composite = (tf.IndexedSlices, tf.RaggedTensor, tf.SparseTensor)

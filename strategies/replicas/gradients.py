@@ -16,6 +16,14 @@ def is_recorded(value: Any) -> bool:
     return is_differentiable(value) and _tf.record.should_record_backprop([value])
 
 
+def record_operation(op: tf.Operation) -> tf.Operation:
+    """Shows the tapes an operation that did not come through its Python function."""
+    if _tf.record.could_possibly_record():
+        attrs = [item for attr in op.op_def.attr for item in (attr.name, op.get_attr(attr.name))]
+        tf.__internal__.record_gradient(op.type, list(op.inputs), tuple(attrs), op.outputs)
+    return op
+
+
 class BackwardOrder:
     """Makes a tape visit the operations that it is shown here in reverse order.
 

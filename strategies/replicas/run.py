@@ -21,7 +21,7 @@ class Run:
     def __init__(self, strategy: tf.distribute.Strategy, communicator: Communicator) -> None:
         self.strategy, self.communicator = strategy, communicator
         self.eager = tf.executing_eagerly()
-        self._graph = tf.compat.v1.get_default_graph()
+        self.graph = tf.compat.v1.get_default_graph()
         self._scheduler: Scheduler | None = None
         self._segment: Segment | None = None
         self._variables: dict[tuple, list[Any]] = {}
@@ -67,7 +67,7 @@ class Run:
         if self.eager:
             return self._scheduler.run(call_on_thread)
         graphs.require()
-        self._segment = Segment(self._graph)
+        self._segment = Segment(self.graph)
         results = self._scheduler.run(call_on_thread)
         self._close_segment()
         return results
@@ -76,12 +76,12 @@ class Run:
         """Whether the replica is outside any control flow or function of its own."""
         graph = tf.compat.v1.get_default_graph()
         if self.eager:
-            return tf.executing_eagerly() and (graph is self._graph or not graph.building_function)
-        return graph is self._graph and not tf.executing_eagerly()
+            return tf.executing_eagerly() and (graph is self.graph or not graph.building_function)
+        return graph is self.graph and not tf.executing_eagerly()
 
     def is_lifted(self) -> bool:
         """Whether the replica is in a `tf.init_scope` at the top level of a traced step."""
-        in_step = tf.compat.v1.get_default_graph() is self._graph
+        in_step = tf.compat.v1.get_default_graph() is self.graph
         return not self.eager and in_step and tf.executing_eagerly()
 
     def synchronize(self, replica: int, point: SyncPoint) -> Any:
@@ -94,7 +94,7 @@ class Run:
         def between_segments(payloads: list[Any]) -> Sequence[Any]:
             self._close_segment()
             results = point.resolve(payloads)
-            self._segment = Segment(self._graph)
+            self._segment = Segment(self.graph)
             return results
 
         return self._scheduler.synchronize(
@@ -112,7 +112,7 @@ class Run:
     def _note_switch(self, replica: int) -> None:
         if self._segment is not None:
             self._segment.switch_to(replica)
-            xla.note_replica(self._graph, replica)
+            xla.note_replica(self.graph, replica)
 
     def _interrupt(self) -> None:
         cause = tf.errors.CancelledError(None, None, "Another replica has failed.")
@@ -120,7 +120,7 @@ class Run:
 
     def _close_segment(self) -> None:
         assert self._segment is not None
-        xla.note_replica(self._graph, None)
+        xla.note_replica(self.graph, None)
         if graphs.has_guard(self.communicator.local):
             self._segment.close()
 

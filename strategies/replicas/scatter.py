@@ -1,5 +1,6 @@
 """The collectives that leave each replica with a part of the result."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import tensorflow as tf
@@ -44,19 +45,8 @@ def all_to_all(
     """Cuts a tensor into parts of `lengths`, by default nearly equal, and sends one to each."""
     if lengths is None:
         lengths = _lengths(tf.shape(tensor)[split_axis], replica.count)
-    counts = replica.communicator.replicas_by_worker
-    workers = [worker for worker, count in enumerate(counts) for _ in range(count)]
-    exchange = request.Request(f"{name} from axis {split_axis} to {concat_axis}")
-    for worker, part in zip(
-        workers, tf.split(tensor, lengths, split_axis, replica.count), strict=True
-    ):
-        length = tf.shape(part)[concat_axis][None]
-        exchange.add(
-            lambda *pieces: pieces,
-            (part, Rule("CONCAT", concat_axis, worker)),
-            (length, Rule("CONCAT", 0, worker)),
-        )
-    joined, received = replica.exchange(exchange)[replica.global_index]
+    parts = tf.split(tensor, lengths, split_axis, replica.count)
+    joined, received = send_parts(replica, parts, concat_axis, f"{name} from axis {split_axis}")
     name = replica.gradient_name(name)
 
     def backward(upstream: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -64,6 +54,22 @@ def all_to_all(
         return [all_to_all(context, upstream[0], concat_axis, split_axis, received, name)]
 
     return gradients.attach(replica.backward_order, [tensor], [joined], backward)[0]
+
+
+def send_parts(
+    replica: "ReplicaContext", parts: Sequence[tf.Tensor], axis: int, name: str
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Sends each replica its part. Returns those received, joined on `axis`, and their lengths."""
+    counts = replica.communicator.replicas_by_worker
+    workers = [worker for worker, count in enumerate(counts) for _ in range(count)]
+    exchange = request.Request(f"{name} to axis {axis}")
+    for worker, part in zip(workers, parts, strict=True):
+        exchange.add(
+            lambda *pieces: pieces,
+            (part, Rule("CONCAT", axis, worker)),
+            (tf.shape(part)[axis][None], Rule("CONCAT", 0, worker)),
+        )
+    return replica.exchange(exchange)[replica.global_index]
 
 
 def _lengths(length: tf.Tensor, count: int) -> tf.Tensor:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -12,6 +12,16 @@ from tfdist_values import _tf
 
 GUARDS = "_tfdist_guards"
 ON_CALL = "_tfdist_on_call"
+
+
+class Rewired:
+    """An operation as its caller is to see it: with other `inputs` or `outputs`."""
+
+    def __init__(self, op: Any, **tensors: Sequence[tf.Tensor]) -> None:
+        vars(self).update(tensors, _op=op)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._op, name)
 
 
 class Guard(Protocol):

@@ -10,9 +10,11 @@ import tensorflow as tf
 
 from strategies.collectives.host import Workers
 from strategies.variables.sharded import ShardedVariable
+from strategies.variables.sharded_weight import ShardedWeight
 from tfdist_values import MirroredVariable, _tf
 
 COMPARED = (MirroredVariable, ShardedVariable)
+_SHARDED = (ShardedVariable, ShardedWeight)
 # Processors of different makes round an update differently, which is corrected without a word.
 _ROUNDING = 1e-5
 _SMALL_BYTES = 64 << 10
@@ -27,7 +29,7 @@ def _array(variable: MirroredVariable) -> np.ndarray:
 
 def digest(variable: MirroredVariable) -> int:
     """Returns 32 bits that stand for the variable's value."""
-    if isinstance(variable, ShardedVariable):
+    if isinstance(variable, _SHARDED):
         return variable.assigned_digest
     # It may be asked for at every step, and `read_value` takes four times as long.
     value = tf.raw_ops.ReadVariableOp(resource=variable.values[0].handle, dtype=variable.dtype)
@@ -42,10 +44,10 @@ def take_from(workers: Workers, variables: Sequence[MirroredVariable], root: int
     """Gives all workers `root`'s values. Returns whether each of its own was further off."""
     differed = []
     for variable in variables:
-        if isinstance(variable, ShardedVariable):
+        if isinstance(variable, _SHARDED):
             raise ValueError(
-                f"The workers have assigned different values to {variable.name!r}. With "
-                "shard_optimizer=True each keeps only a part of it, so load on every worker."
+                f"The workers have assigned different values to {variable.name!r}. It is "
+                "sharded, and each keeps only a part of it, so load or assign it on every worker."
             )
         own = _array(variable)
         (theirs,) = workers.broadcast_arrays("a variable", [own], root)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from strategies.collectives.communicator import Communicator
 from strategies.variables.group import VariableGroup
 from strategies.variables.initial_values import initial_values_of
+from strategies.variables.sharded_creation import Initializer, WeightSharder
 from tfdist_values import MirroredVariable, SyncOnReadVariable, _tf
 
 
@@ -69,15 +70,27 @@ def create_variable(
 class VariableFactory:
     """Creates the variables of a mirrored strategy, and gives them the chief's initial values."""
 
-    def __init__(self, communicator: Communicator) -> None:
+    def __init__(self, communicator: Communicator, shard_weights: bool = False) -> None:
         self._devices = communicator.devices
         self.group = VariableGroup(communicator)
         self._initial_values = initial_values_of(communicator.workers)
+        self.sharder = WeightSharder(communicator) if shard_weights else None
 
     def create(self, next_creator: Callable[..., tf.Variable], **kwargs: Any) -> tf.Variable:
         if _tf.save_context.in_save_context():
             return next_creator(**kwargs)  # Export makes variables for the graph that it writes.
-        variable, value = create_variable(next_creator, self._devices, kwargs, self.group)
+
+        def create_mirrored(**changes: Any) -> Any:
+            return create_variable(next_creator, self._devices, kwargs | changes, self.group)
+
+        if self.sharder is not None:
+            with tf.init_scope(), tf.device(self._devices[0]):
+                if not isinstance(value := kwargs["initial_value"], Initializer):
+                    value = _evaluated(value, kwargs.get("dtype"), kwargs.get("name"))
+                if self.sharder.wants(value, kwargs):
+                    return self.sharder.create(create_mirrored, value, kwargs)
+            kwargs["initial_value"] = value
+        variable, value = create_mirrored()
         # Without a value it is being loaded, and each worker restores it from the file.
         can_travel = value is not None and value.dtype.is_numpy_compatible
         if self._initial_values and can_travel and isinstance(variable, MirroredVariable):

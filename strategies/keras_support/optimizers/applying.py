@@ -9,7 +9,8 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
 
-from strategies.keras_support.optimizers import update
+from strategies.keras_support.optimizers import on_shards, update
+from strategies.keras_support.optimizers.on_shards import OnShards
 from strategies.keras_support.scope import communicator_of, distributed_replica, in_scope, is_keras
 from strategies.optimization import execution, outside_run
 from strategies.optimization.execution import Gradient, OptimizerStep, current_step
@@ -65,7 +66,14 @@ def apply(
     steps = [i for i in present if i not in values] if values else present
     given, trained = [grads[i] for i in steps], [variables[i] for i in steps]
     plan = update.plan(replica, self, given, trained)
-    given = execution.local_gradients(given, is_summed=plan.sum_at is SumAt.NOWHERE)
+    shards = replica.state(OnShards)
+    sharded = [i for i, variable in enumerate(trained) if on_shards.is_sharded(variable)]
+    rest = [i for i in range(len(given)) if i not in sharded] if sharded else range(len(given))
+    own, are_shards = shards.summed(
+        self, [given[i] for i in sharded], [trained[i] for i in sharded]
+    )
+    others = execution.local_gradients([given[i] for i in rest], plan.sum_at is SumAt.NOWHERE)
+    given = [grad for _, grad in sorted(zip([*sharded, *rest], [*own, *others], strict=True))]
     greatest = [grads[i] for i in values]
     if view is not None:
         greatest = view.all_whole(greatest)
@@ -74,10 +82,15 @@ def apply(
 
     def keras_apply(sums: list[Gradient]) -> None:
         placed = dict(zip([*steps, *values], [*sums, *greatest], strict=True))
-        with _without_autocast():
-            original(self, [placed.get(i) for i in range(len(grads))], trainable_variables)
+        with _without_autocast(), contextlib.ExitStack() as stack:
+            seen = trainable_variables
+            if are_shards:
+                seen = stack.enter_context(shards.standing_in(self, variables))
+                step.variables = [seen[i] for i in steps]
+            original(self, [placed.get(i) for i in range(len(grads))], seen)
 
-    OptimizerStep(replica, plan, trained).run(keras_apply, given, is_keras(type(self).apply))
+    step = OptimizerStep(replica, plan, trained)
+    step.run(keras_apply, given, is_keras(type(self).apply))
 
 
 @contextlib.contextmanager
@@ -151,8 +164,12 @@ def _apply_outside_run(original: Wrapper, self: keras.Optimizer, grads: Any, *ar
 
 def _clip(original: Wrapper, self: keras.Optimizer, grads: list[Gradient]) -> list[Gradient]:
     """With accumulation, Keras gets here once in k steps, just before it updates."""
-    step = current_step()
-    return original(self, grads if step is None else step.sum_at(SumAt.CLIPPING, grads))
+    if (step := current_step()) is None:
+        return original(self, grads)
+    grads = step.sum_at(SumAt.CLIPPING, grads)
+    if (self.clipnorm or self.global_clipnorm) and on_shards.has_shards(step.variables):
+        return on_shards.clip_by_norm(step.replica, self, grads, step.variables)
+    return original(self, grads)
 
 
 def _check_finite(original: Wrapper, self: keras.Optimizer, grads: list[Gradient]) -> tf.Tensor:

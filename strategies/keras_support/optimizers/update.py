@@ -10,7 +10,8 @@ import keras
 import tensorflow as tf
 
 from strategies.collectives.bucketing import LARGE
-from strategies.keras_support.optimizers import update_rule
+from strategies.keras_support.optimizers import on_shards, update_rule
+from strategies.keras_support.optimizers.on_shards import OnShards
 from strategies.keras_support.scope import communicator_of, is_keras
 from strategies.keras_support.variables import holding
 from strategies.optimization import execution, fused
@@ -33,7 +34,7 @@ def creating_slot(
         return contextlib.nullcontext()
     if not update_rule.is_elementwise(optimizer):
         _warn_unsharded(type(optimizer).__name__)
-    elif _can_fuse(variable):
+    elif _can_fuse(variable) and not on_shards.is_sharded(variable):
         return sharding(communicator)
     return contextlib.nullcontext()
 
@@ -78,6 +79,7 @@ def plan(
             is_sparse,
             can_fuse=_can_fuse(variable) and gains,
             has_sharded_slots=any(isinstance(slot, ShardedVariable) for slot in own),
+            is_summed=on_shards.is_sharded(variable),
         )
 
     parameters = list(map(described, grads, variables))
@@ -87,10 +89,11 @@ def plan(
     limits = execution.limits(replica, sum(each.nbytes for each in parameters))
     # Accumulators are partial sums, and a sharded update reduce-scatters.
     takes_parts = replica.view is not None and (accumulates or scatters)
+    to_sum = [grad for grad, each in zip(grads, parameters, strict=True) if not each.is_summed]
     return make_plan(
         parameters,
         limits._replace(window=None) if is_scaler else limits,  # Overflow is checked all at once.
-        is_summed=execution.are_summed(replica, grads) and not takes_parts,
+        is_summed=execution.are_summed(replica, to_sum) and not takes_parts,
         accumulates=accumulates,
         needs_whole_sums=needs_whole_sums,
     )
@@ -98,8 +101,12 @@ def plan(
 
 def decay_later(original: Wrapper, self: keras.Optimizer, variables: Sequence[Any]) -> None:
     """Leaves weight decay to `update_all`, which knows whose update is fused."""
-    if current_step() is None or not update_rule.is_elementwise(self):
+    if (step := current_step()) is None:
         original(self, variables)
+    elif not update_rule.is_elementwise(self):
+        step.replica.state(OnShards).one_at_a_time(
+            lambda pairs: original(self, [v for _, v in pairs]), [(None, v) for v in variables]
+        )
 
 
 def update_all(
@@ -107,10 +114,14 @@ def update_all(
 ) -> None:
     """Updates the variables as the step's plan says."""
     step = current_step()
-    if step is None or not is_keras(type(self).update_step):
+    if step is None:
         return original(self, distribution, grads_and_vars, rate)
     if not update_rule.is_elementwise(self):
-        return _with_scalars_read_once(original, self, distribution, grads_and_vars, rate)
+        is_own = not is_keras(type(self).update_step)
+        apply = original if is_own else functools.partial(_with_scalars_read_once, original)
+        return step.replica.state(OnShards).one_at_a_time(
+            lambda pairs: apply(self, distribution, pairs, rate), grads_and_vars
+        )
     rule = update_rule.KerasRule(self, rate)
     updates = [
         fused.Update(v, _as_gradient(g, v), rule.slots(v), _decays(self, v))

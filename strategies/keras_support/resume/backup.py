@@ -22,7 +22,7 @@ from strategies.checkpoint import atomic_writes, nests
 from strategies.collectives.host import Workers
 from strategies.keras_support.optimizers.applying import build_in_scope
 from strategies.keras_support.resume import backup_state, checks
-from strategies.keras_support.saving import whole_variables
+from strategies.keras_support.saving import whole_variables, write_once
 from strategies.keras_support.scope import workers_of
 from strategies.runtime.logs import logger
 from strategies.runtime.patching import Wrapper, setting
@@ -31,6 +31,7 @@ Callback: TypeAlias = keras.callbacks.BackupAndRestore
 
 _NEXT_WEIGHTS, _NEXT_METADATA = "next.weights.h5", "next_metadata.json"
 _STATE = "tfdist_state"
+_PIECE_BYTES = 16 << 20
 
 
 class Backup(NamedTuple):
@@ -58,8 +59,8 @@ def write(callback: Callback, metadata: dict[str, Any], state: dict[str, Any]) -
     workers = workers_of(callback.model)
     assert workers is not None
     with whole_variables(callback.model):
-        atomic_writes.write_once(
-            workers,
+        write_once(
+            callback.model,
             callback._training_metadata_path,
             lambda: _write_if_newer(callback, metadata, state, workers.timeout),
         )
@@ -234,12 +235,22 @@ def newest(workers: Workers, callbacks: list[Callback]) -> Iterator[Backup | Non
             logger.warning("%s. Worker %d's backup in %r is used.", damage, root, folders[root])
         path = own.weights if own else ""
         if any(row != metadata for row in rows):
-            data = np.fromfile(path, np.uint8) if workers.index == root else np.empty(0, np.uint8)
-            (data,) = workers.broadcast_arrays("backup", [data], root)
-            data.tofile(path := os.path.join(scratch, _NEXT_WEIGHTS))
+            path = _sent_to_all(workers, root, path, os.path.join(scratch, _NEXT_WEIGHTS))
         with h5py.File(path) as file:
             state = nests.decode(file[_STATE][()]) if _STATE in file else {}
         yield Backup(folders[root], path, metadata, state)
+
+
+def _sent_to_all(workers: Workers, root: int, path: str, copy: str) -> str:
+    """Returns where this worker has the root's file. That travels in pieces, as it may be large."""
+    is_root = workers.index == root
+    with open(path, "rb") if is_root else open(copy, "wb") as file:
+        while True:
+            data = np.frombuffer(file.read(_PIECE_BYTES) if is_root else b"", np.uint8)
+            if not (data := workers.broadcast_arrays("backup", [data], root)[0]).size:
+                return path if is_root else copy
+            if not is_root:
+                file.write(data)
 
 
 def delete(callback: Callback) -> None:

@@ -7,6 +7,7 @@ import itertools
 import os
 import secrets
 import signal
+import time
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ from strategies.inputs.dataset import DistributedDataset
 from strategies.inputs.rewriting import seeding
 from strategies.inputs.sharding import ReplicaBatches
 from strategies.keras_support.resume import backup, backup_state, checks, csv_logs
+from strategies.keras_support.resume.clock import Clock
 from strategies.keras_support.resume.progress import Progress
 from strategies.keras_support.resume.validation import Validation
 from strategies.runtime import signals
@@ -89,7 +91,7 @@ def backed_up(workers: Workers, call: inspect.BoundArguments, given: list[Any]) 
         callbacks = [
             _First(workers, progress, terminate),
             *given[:place],
-            _Writer(progress, due),
+            _Writer(progress, due, Clock(workers, progress), backups if are_alike else []),
             *given[place:],
             _Last(workers, progress, sigterm, terminate),
         ]
@@ -202,15 +204,17 @@ class _First(keras.callbacks.Callback):
 
 
 class _Writer(keras.callbacks.Callback):
-    """Writes the backups that `BackupAndRestore` has asked for."""
+    """Writes the backups that are `due`, and those in `timed` whenever the clock asks."""
 
-    def __init__(self, progress: Progress, due: list[Any]) -> None:
+    def __init__(self, progress: Progress, due: list[Any], clock: Clock, timed: list[Any]) -> None:
         super().__init__()
-        self._progress, self._due = progress, due
+        self._progress, self._due, self._clock, self._timed = progress, due, clock, timed
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._due:
-            self._progress.write(self._due)
+        if backups := self._timed if self._timed and self._clock.is_due() else self._due:
+            start = time.monotonic()
+            self._progress.write(backups)
+            self._clock.note_backup(time.monotonic() - start)
             self._due.clear()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

@@ -18,9 +18,11 @@ from strategies.keras_support.resume.draws import StepDraws
 from strategies.keras_support.resume.position import Position
 from strategies.keras_support.resume.validation import Validation
 from strategies.keras_support.variables import group_of, summed_on_read
+from strategies.runtime import graphs
 from strategies.runtime.logs import logger
 from strategies.runtime.patching import Wrapper, overridden
 from strategies.variables.sharded import ShardedVariable
+from strategies.variables.sharded_weight import ShardedWeight
 
 
 class Progress:
@@ -191,6 +193,13 @@ class Progress:
             backup.write_alone(callback, metadata, state)
         return None
 
+    def can_rescue(self) -> bool:
+        """Whether the survivors of a death could back up. A step must have ended."""
+        return not self._spread_state() and self._workers.rollback.keeps_enough
+
+    def nbytes(self) -> int:
+        return sum(map(graphs.nbytes, self._variables()))
+
     def describe(self) -> str:
         if self._position.calls:
             return f"after step {self._batch + 1} of epoch {self._epoch + 1}"
@@ -254,6 +263,8 @@ class Progress:
     def _spread_state(self) -> str:
         """Names what no single worker can save, if there is such a thing."""
         variables = self._variables()
+        if any(isinstance(variable._value, ShardedWeight) for variable in variables):
+            return "the sharded weights"
         if any(isinstance(variable._value, ShardedVariable) for variable in variables):
             return "the sharded optimizer"
         return next((repr(variable.path) for variable in summed_on_read(variables)), "")

@@ -1,0 +1,316 @@
+"""`ShardedWeight`: a variable of which each replica keeps only its shard, as in PyTorch's FSDP.
+
+A traced step works on the shards, through `partitioning/weights.py`. Any other code sees a mirrored
+variable. Its components are buffers that are empty until such code needs the whole value:
+
+- A replica's graph fills its buffer until the end of that `strategy.run`.
+- Eager code fills all of them, until a graph next uses the variable.
+- A read or an assignment outside the replicas needs none, and goes through the shards in pieces.
+"""
+
+import contextlib
+import functools
+import math
+import weakref
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from strategies.collectives import request
+from strategies.placement.dealt import Dealt, Layout
+from strategies.replicas.context import CallState, ReplicaContext, current_replica
+from strategies.runtime import graphs
+from strategies.runtime.patching import setting
+from strategies.variables.piece_reading import PieceReader
+from tfdist_values import MirroredVariable, _tf
+from tfdist_values._writes import Effect, Target, Write
+
+_PIECE_BYTES = 8 << 20
+
+
+class Shards(MirroredVariable):
+    """Holds a sharded weight's shards. An optimizer updates this in the weight's place."""
+
+    layout: Layout
+    label: str
+
+    def partition(self, replica: ReplicaContext) -> Dealt:
+        return Dealt(replica, self.layout, self.label)
+
+
+class ShardedWeight(MirroredVariable):
+    """A mirrored variable whose value is spread over the replicas' `shards`.
+
+    Attributes:
+        assigned_digest: Stands for the last value that was assigned eagerly outside a replica.
+            Each worker keeps only its part of that, so all must have assigned the same.
+    """
+
+    def __init__(self, buffers: Sequence[tf.Variable], shards: Shards, reader: PieceReader) -> None:
+        strategy = shards.distribute_strategy
+        super().__init__(
+            buffers, aggregation=buffers[0].aggregation, group=shards._group, strategy=strategy
+        )
+        self.shards, self.layout, self.reader = shards, shards.layout, reader
+        self._communicator = strategy.extended._communicator
+        self.assigned_digest, self._is_whole_eagerly = 0, False
+        for buffer in buffers:
+            buffer.handle._tfdist_weight = weakref.ref(self)
+        self.serial = reader.register(self)
+        shards.label, shards._unique_id = f"sharded variable {self.serial}", self._unique_id
+
+    # Between shards and buffers
+
+    def _prepare(self) -> None:
+        """Is called before any use of a handle, and fills the buffers for a replica's code."""
+        replica = _running_replica()
+        if replica is None or self._own_replica() is None or _tf.save_context.in_save_context():
+            return
+        if not tf.executing_eagerly():
+            graphs.on_each_call(self._before_call)
+        view: Any = replica.view
+        if not getattr(view, "joins_others", True):
+            raise self.reader.alone_error(self)
+        if replica.runs_eagerly:
+            self._fill_eagerly()
+        elif view is None or not view.lazy:
+            replica.state(Buffers).fill(self)
+
+    def _before_call(self, _: Any = None) -> None:
+        """A graph that is called outside the replicas starts from the shards."""
+        if _running_replica() is not None:
+            self._prepare()
+        elif tf.executing_eagerly():
+            self.empty_buffers()
+
+    def _fill_eagerly(self) -> None:
+        if not self._is_whole_eagerly:
+            with tf.init_scope(), _tf.record.stop_recording():
+                whole = self._gathered()
+                for buffer in self._values:
+                    write_whole(buffer, whole)
+            self._is_whole_eagerly = True
+
+    def empty_buffers(self) -> None:
+        """Takes what eager code has written back to the shards. This makes no exchange."""
+        if self._is_whole_eagerly:
+            self._is_whole_eagerly = False
+            with _tf.record.stop_recording():
+                for index in range(len(self._values)):
+                    self.write_back(index)
+
+    def write_back(self, index: int) -> None:
+        """Moves a local replica's rows from its buffer to its shard, and frees the buffer."""
+        buffer = self._values[index]
+        with tf.device(buffer.device):
+            self._write_shard(index, "assign", buffer.read_value())
+            nothing = _nothing(buffer.device, self.dtype)
+            write_whole(buffer, tf.raw_ops.ReadVariableOp(resource=nothing, dtype=self.dtype))
+
+    def _write_shard(self, index: int, method: str, whole: tf.Tensor) -> Any:
+        shard = self.shards._values[index]
+        own = self.layout.own(whole, self._communicator.first_replica + index)
+        missing = [[0, shard.shape[0] - own.shape[0]], *[[0, 0]] * (own.shape.rank - 1)]
+        with tf.device(shard.device):
+            return getattr(shard, method)(tf.pad(own, missing), read_value=False)
+
+    @property
+    def values(self) -> tuple[tf.Variable, ...]:
+        """The components, which are filled for this. That is a collective."""
+        if _running_replica() is not None:
+            self._prepare()
+        elif tf.executing_eagerly():
+            self._fill_eagerly()
+        elif not _tf.save_context.in_save_context():
+            raise NotImplementedError(
+                f"{self.name!r} is sharded, so outside a step a tf.function can only read it or "
+                "assign all of it. Decorate the function with @strategy.function."
+            )
+        return self._values
+
+    # Outside the replicas
+
+    def _is_on_shards(self) -> bool:
+        """Returns whether reads and writes here go to the shards, and not through a handle."""
+        is_in_replica = _running_replica() is not None and self._own_replica() is not None
+        if is_in_replica or (not tf.executing_eagerly() and _tf.save_context.in_save_context()):
+            return False
+        if tf.executing_eagerly():
+            return not self._is_whole_eagerly
+        graphs.on_each_call(self._before_call)
+        return True
+
+    def _reads_one_component(self) -> bool:
+        return _running_replica() is not None
+
+    def _read_variable_op(self, no_copy: bool = False) -> tf.Tensor:
+        if not self._is_on_shards():
+            return super()._read_variable_op()
+        _tf.resource_variable_ops.variable_accessed(self)
+        with _tf.record.stop_recording():
+            whole = self._gathered()
+        _tf.record.record_operation("tfdist", [whole], [self.handle], lambda grad: [grad])
+        return whole
+
+    def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
+        if self._is_on_shards():
+            return tf.gather(self.value(), indices, name=name)
+        return super().sparse_read(indices, name)
+
+    def gather_nd(self, indices: Any, name: str | None = None) -> tf.Tensor:
+        if self._is_on_shards():
+            return tf.gather_nd(self.value(), indices, name=name)
+        return super().gather_nd(indices, name)
+
+    def _gathered(self) -> tf.Tensor:
+        if tf.executing_eagerly():
+            return tf.constant(self.reader.read(self, 0, self.shape[0]))
+        name = f"the all-gather of {self.shards.label}"
+        asked = [request.stacking([shard[None]], name) for shard in self.shards._values]
+        return self.layout.join(self._communicator.across_replicas(asked)[0][0])
+
+    def _write_outside_replica(self, write: Write) -> Any:
+        if write.target is not Target.WHOLE or not self._is_on_shards():
+            self.values  # noqa: B018  This fills the buffers.
+            result = super()._write_outside_replica(write)
+            self.empty_buffers()
+            return result
+        value = tf.ensure_shape(tf.convert_to_tensor(write.value, self.dtype), self.shape)
+        if tf.executing_eagerly() and write.effect is Effect.SET:
+            self.assign_pieces(value)
+            return self._result_of(write, [])
+        done = [self._write_shard(i, write.method, value) for i in range(len(self._values))]
+        return self._result_of(write, done)
+
+    # Piece by piece
+
+    def pieces(self) -> Iterator[tuple[int, int]]:
+        """Yields the bounds of runs of the first axis, each of which starts with replica 0's row."""
+        count, entry = self.layout.count, math.prod(self.shape[1:]) * self.dtype.size
+        step = max(_PIECE_BYTES // entry // count, 1) * count
+        for start in range(0, self.shape[0], step):
+            yield start, min(start + step, self.shape[0])
+
+    def assign_pieces(self, source: Any) -> None:
+        """Assigns from anything whose first axis can be sliced, such as a file's dataset."""
+        self.empty_buffers()
+        self.assigned_digest = 0
+        count, first = self.layout.count, self._communicator.first_replica
+        for start, stop in self.pieces():
+            piece = np.asarray(source[start:stop], self.dtype.as_numpy_dtype, order="C")
+            rows = piece.reshape(-1, *self.layout.row_shape)
+            self.assigned_digest = zlib.crc32(piece.view(np.uint8), self.assigned_digest)
+            for index, shard in enumerate(self.shards._values):
+                own, place = rows[first + index :: count], self._shard_row(start)
+                with tf.device(shard.device):
+                    tf.raw_ops.ResourceScatterUpdate(
+                        resource=shard.handle,
+                        indices=np.arange(place, place + len(own)),
+                        updates=tf.constant(own, self.dtype),
+                    )
+
+    def own_pieces(self, start: int, stop: int) -> list[np.ndarray]:
+        """Returns each local replica's rows of one of the `pieces`, with any padding."""
+        self.empty_buffers()
+        rows = np.arange(self._shard_row(start), self._shard_row(stop))
+        return [shard.sparse_read(rows).numpy() for shard in self.shards._values]
+
+    def _shard_row(self, position: int) -> int:
+        return -(-position * (self.layout.rows // self.shape[0]) // self.layout.count)
+
+    # Copies and files
+
+    def _value_to_save(self) -> tf.Tensor:
+        return self.value()
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
+        (value,) = restored_tensors.values()
+        return self.assign(value, read_value=False)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        options = self._component_options()
+        return _tf.resource_variable_ops.ResourceVariable(self.value(), **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.__deepcopy__({}).__reduce__()
+
+    def __repr__(self) -> str:
+        return f"<ShardedWeight {self.name!r} shape={self.shape} dtype={self.dtype.name}>"
+
+
+class Buffers(CallState):
+    """The sharded weights that are whole in one replica's graph, during one `strategy.run`."""
+
+    def __init__(self, replica: ReplicaContext) -> None:
+        super().__init__(replica)
+        self._filled: dict[int, ShardedWeight] = {}
+        self._graph, self._start = replica.graph, replica.graph.num_operations()
+
+    def __contains__(self, weight: ShardedWeight) -> bool:
+        return id(weight) in self._filled
+
+    def fill(self, weight: ShardedWeight) -> None:
+        """Gathers a weight into this replica's buffer, unless it is there already."""
+        if weight not in self:
+            self._filled[id(weight)] = weight
+            partition, index = weight.shards.partition(self.replica), self.replica.index
+            with self._at_top_level():
+                shard = weight.shards._values[index].read_value()
+                write_whole(weight._values[index], partition.gather_any(partition.unpadded(shard)))
+
+    def empty(self, weights: Sequence[ShardedWeight]) -> None:
+        """Moves those of the weights that are whole back to their shards."""
+        if filled := [weight for weight in weights if weight in self]:
+            with self._at_top_level():
+                # A function may have been given a copy of a handle, which TensorFlow cannot follow.
+                done = tf.group(graphs.writes_since(self._graph, self._start))
+                with tf.control_dependencies([done]):
+                    for weight in filled:
+                        weight.write_back(self.replica.index)
+            for weight in filled:
+                del self._filled[id(weight)]
+
+    def finish(self) -> None:
+        self.empty(list(self._filled.values()))
+
+    @contextlib.contextmanager
+    def only_inside(self) -> Iterator[None]:
+        """Fills buffers in the current graph, and empties them at the end of the block."""
+        graph = tf.compat.v1.get_default_graph()
+        with setting(self, _filled={}, _graph=graph, _start=graph.num_operations()):
+            yield
+            self.finish()
+
+    @contextlib.contextmanager
+    def _at_top_level(self) -> Iterator[None]:
+        view = self.replica.view
+        with (
+            contextlib.nullcontext() if view is None else view.internal(),
+            tf.Graph.as_default(self._graph),
+            self._graph.colocate_with(None, ignore_existing=True),
+            tf.device(self.replica.device),
+            _tf.record.stop_recording(),
+        ):
+            yield
+
+
+def write_whole(buffer: tf.Variable, value: tf.Tensor) -> None:
+    """Sets a buffer, whatever the shape of what it holds."""
+    with tf.device(buffer.device):
+        tf.raw_ops.AssignVariableOp(resource=buffer.handle, value=value)
+
+
+def _running_replica() -> ReplicaContext | None:
+    replica = current_replica()
+    return None if replica is None or replica.is_setting_up() else replica
+
+
+@functools.cache
+def _nothing(device: str, dtype: tf.DType) -> tf.Tensor:
+    """Returns the handle of an empty tensor, whose shape no graph knows."""
+    with tf.init_scope(), tf.device(device):
+        empty = tf.zeros([0], dtype)
+        return _tf.resource_variable_ops.ResourceVariable(empty, shape=tf.TensorShape(None)).handle
