@@ -22,6 +22,7 @@ COMPARED = jobs.names(
     "worker_cases",
     "api_cases",
     "shard_cases",
+    "weight_cases",
     "window_cases",
 )
 SELF_CHECKING = jobs.names("strategy_cases", "input_cases", "record_cases", "loading_cases")

@@ -47,6 +47,8 @@ class ReplicatedOperations:
             origin = max(origin, Origin.TOTAL)
         if slices.is_draw(op_type) and op_type != slices.KEY_FROM_SEED:
             self._mark_draw(op, seen)
+        elif op_type == "Fill" and (shape := view.sizes(seen[0])) is not None and shape.size:
+            view.mark(op.outputs[0], origin, first_axis=shape[0].partition)
         elif origin is not Origin.WEIGHTS:
             known = {
                 "first_axis": self._first_axis(op, inputs),

@@ -27,8 +27,9 @@ _COSTLY = {
     **dict.fromkeys(("Conv2D", "Conv3D", "DepthwiseConv2dNative"), 0),
     **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), 2),
 }
-# A smaller random tensor may be a filter, which would only have to be gathered again.
-_LEAST_ELEMENTS = 1024
+# A smaller random tensor may be a filter, which would only have to be gathered again. So is the
+# product with a total, such as the tokens that all replicas have dispatched to an expert.
+_LEAST_ELEMENTS = {Origin.BATCH: 1 << 10, Origin.TOTAL: 1 << 14}
 
 
 class ShardedOperations:
@@ -47,9 +48,10 @@ class ShardedOperations:
         if position is None or not view.splits or any(map(view.shard, inputs)):
             return False
         shape, lineage = inputs[position].shape, view.lineage(inputs[position])
-        is_small = (shape.num_elements() or _LEAST_ELEMENTS) < _LEAST_ELEMENTS
-        has_rows = lineage.first_axis is not None or not is_small
-        return lineage.origin is Origin.BATCH and (shape.rank or 0) >= 2 and has_rows
+        least = _LEAST_ELEMENTS.get(lineage.origin)
+        if least is None or (shape.rank or 0) < 2:
+            return False
+        return lineage.first_axis is not None or (shape.num_elements() or least) >= least
 
     def stateful(self, op_type: str, inputs: list[tf.Tensor], create: Create) -> Any:
         """Adds a lookup or a check of sharded values, or returns None for any other operation.
@@ -96,8 +98,9 @@ class ShardedOperations:
         if is_whole:
             shards[_COSTLY[op.type]] = Shard(0, view.partition_for(op.inputs[_COSTLY[op.type]]))
 
-        def is_at_hand(index: int) -> bool:  # Then it can be sharded in any other way for nothing.
-            return getattr(view.find(op.inputs[index]), "whole", None) is not None
+        def is_at_hand(index: int) -> bool:  # Then it can be sharded in any other way for little.
+            is_whole = getattr(view.find(op.inputs[index]), "whole", None) is not None
+            return is_whole or not shards[index].partition.is_of_batch
 
         for index in sorted(shards, key=is_at_hand):
             shard, extent = shards[index], view.extent(op.inputs[index])

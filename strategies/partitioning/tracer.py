@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies.partitioning import linearity, rules, sizes, tape
+from strategies.partitioning import linearity, routing, rules, sizes, tape
 from strategies.partitioning.effects import Changes, Effects
 from strategies.partitioning.global_tensor import GlobalTensor
 from strategies.partitioning.plan import Plan
@@ -25,6 +25,7 @@ from strategies.runtime.patching import Wrapper, setting
 
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 _MAY_SPLIT = frozenset((*rules.RULES, *linearity.OPERATIONS, *sizes.OPERATIONS, *sizes.SHAPES))
+_MAY_SPLIT |= routing.OPERATIONS
 
 
 class _Thread(threading.local):
@@ -71,7 +72,7 @@ class _Tracer:
 
     def __init__(self, view: GlobalView, changes: Changes) -> None:
         self._view, self._effects = view, Effects(view, changes)
-        self._sharded = ShardedOperations(view)
+        self._sharded, self._routing = ShardedOperations(view), routing.Routing(view)
         self._replicated = ReplicatedOperations(view, self._sharded)
 
     def add(
@@ -114,7 +115,9 @@ class _Tracer:
         has_placeholders = op_type in _MAY_SPLIT and any(map(view.is_placeholder, inputs))
         if has_placeholders or sharded.is_worth_sharding(op_type, inputs):
             op = create(inputs)
-            if sharded.on_sizes(op) or sharded.on_rows(op, create) or sharded.on_sums(op, create):
+            if sharded.on_sizes(op) or self._routing.place(op):
+                return op
+            if sharded.on_rows(op, create) or sharded.on_sums(op, create):
                 return op
         return None
 

@@ -223,6 +223,7 @@ class GlobalView:
             known = {p.rows: p for p in self.partitions if isinstance(p.rows, int)}
             found = known.get(rows) if isinstance(rows, int) else None
             partition = found or Partition.even(self.replica, rows)
+            partition.is_of_batch = found is not None or lineage.origin is not Origin.TOTAL
         self.mark(index, lineage.origin, first_axis=partition)
         return partition
 
@@ -325,7 +326,7 @@ class GlobalView:
         self, tensor: tf.Tensor, value: GlobalTensor, shard: Shard, cause: str | None
     ) -> tf.Tensor:
         partition, is_known = shard.partition, value.whole is not None
-        if cause is not None and partition.rows is not None:
+        if cause is not None and partition.rows is not None and partition.is_of_batch:
             if self.own_batches and not self.sees_own_batches():
                 self.retrace(Plan.SPLIT_LAYERS, cause)
             self.report.add(self.piece, cause, None if is_known else tensor)

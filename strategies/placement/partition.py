@@ -49,6 +49,7 @@ class Partition:
         has_rows: Whether those rows are its own, and not a copy.
         uneven_widths: Whether the replicas' tensors may differ along their other axes too.
         is_one_row_each: Whether every replica holds one row, and all rows have one shape.
+        is_of_batch: Whether the rows are the batch's, and not those of a sum over it.
     """
 
     replica: ReplicaContext
@@ -58,6 +59,7 @@ class Partition:
     has_rows: Any
     uneven_widths: bool = False
     is_one_row_each: bool = False
+    is_of_batch: bool = True
 
     @classmethod
     def even(cls, replica: ReplicaContext, rows: Length) -> "Partition":

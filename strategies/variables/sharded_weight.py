@@ -188,7 +188,7 @@ class ShardedWeight(MirroredVariable):
     # Piece by piece
 
     def pieces(self) -> Iterator[tuple[int, int]]:
-        """Yields the bounds of runs of the first axis, each of which starts with replica 0's row."""
+        """Yields the bounds of runs of the first axis. Each starts with a row of replica 0."""
         count, entry = self.layout.count, math.prod(self.shape[1:]) * self.dtype.size
         step = max(_PIECE_BYTES // entry // count, 1) * count
         for start in range(0, self.shape[0], step):

@@ -193,7 +193,7 @@ def case_a_sharded_optimizer_is_refused(strategy):
     if strategy.num_replicas_in_sync > 1:
         with (
             mock.patch.object(strategy, "_shard_optimizer", True),
-            np.testing.assert_raises_regex(ValueError, "shard_optimizer=True does not work"),
+            np.testing.assert_raises_regex(ValueError, "shard_optimizer=True.* do not work"),
         ):
             fit(build(strategy), X, Y)
     return {}

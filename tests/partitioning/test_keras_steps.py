@@ -133,8 +133,8 @@ class ExchangeTest(parameterized.TestCase):
     def test_a_loss_is_not_blamed_for_the_layer_before_it(self):
         class Experts(layers.Layer):
             def call(self, x):
-                chosen = tf.where(x[:, 0] > 0)
-                return tf.scatter_nd(chosen, tf.gather_nd(x, chosen), tf.shape(x, tf.int64))
+                chosen = tf.math.top_k(x[:, 0], 2).indices[:, None]
+                return tf.scatter_nd(chosen, tf.gather_nd(x, chosen), tf.shape(x))
 
         def build():
             return keras.Sequential([keras.Input((STEPS,)), layers.Dense(STEPS), Experts(name="e")])
@@ -142,7 +142,7 @@ class ExchangeTest(parameterized.TestCase):
         with warnings() as messages:
             self.exchanged(compiled(jobs.mirrored(2), build, "mse"))
         self.assertLen(messages, 1)
-        self.assertRegex(messages[0], "Experts 'e' .*because of Where.* gathers [1-9][0-9,]+ bytes")
+        self.assertRegex(messages[0], "Experts 'e' .*because of TopKV2.* gathers [1-9][0-9,]+ bytes")
 
     def test_vouching_saves_the_gather(self):
         def looped(truth, guess):

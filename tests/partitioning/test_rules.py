@@ -66,6 +66,37 @@ def slope_in_a_branch(h, w):
     return tf.cond(tf.reduce_sum(h) < 1e6, lambda: slope(h, w), lambda: h)
 
 
+def masked_twice(h, y, mask):
+    return tf.reduce_sum(tf.boolean_mask(h, mask) * tf.boolean_mask(y, mask)[:, None], 0)
+
+
+def added_to_zeros(chosen, values, shape):
+    return tf.tensor_scatter_nd_add(tf.zeros(shape), chosen, values)
+
+
+def as_segments(chosen, values, shape):
+    return tf.math.unsorted_segment_sum(values, chosen[:, 0], shape[0])
+
+
+def experts(h, y, w, scatter):
+    tokens, choice = tf.reshape(h, [-1, WIDTH]), tf.reshape(y, [-1])
+    result = tokens
+    for expert in (1, 5):
+        chosen = tf.where(choice == expert)
+        values = tf.tanh(tf.gather_nd(tokens, chosen) @ w * expert)
+        result += scatter(chosen, values, tf.shape(tokens, tf.int64))
+    return result
+
+
+def experts_with_capacity(h, y, w):
+    """Each expert takes the first tokens that choose it, as in the Switch Transformer."""
+    tokens, choice = tf.reshape(h, [-1, WIDTH]), tf.one_hot(tf.reshape(y, [-1]), WIDTH)
+    place = tf.cast(tf.cumsum(choice, exclusive=True), tf.int32)
+    dispatch = choice[..., None] * tf.one_hot(place, 512) * real(place < 3)[..., None]
+    taken = tf.einsum("tec,td->ecd", dispatch, tokens)
+    return tf.einsum("ecd,tec->td", tf.tanh(taken @ (w[:, None] * w)), dispatch)
+
+
 # None of these may gather anything.
 STAY_LOCAL = {
     "elementwise": lambda h, y, w: tf.where(h > 0, tf.exp(h), h**2) / (2 + real(y)[..., None]),
@@ -118,6 +149,16 @@ STAY_LOCAL = {
     "pick": lambda h, y, w: tf.gather(h, y, batch_dims=2) + tf.gather(h, 1, axis=2),
     "take_along_axis": lambda h, y, w: ops.take_along_axis(h, y[..., None], -1),
     "gather_nd": lambda h, y, w: tf.gather_nd(w * 2, y[..., None]),
+    "running_sums": lambda h, y, w: tf.cumsum(h) + tf.cumsum(h, 0, True, True),
+    "pick_rows": lambda h, y, w: tf.gather(h, y[:, :2] % rows(h)),
+    "mask": lambda h, y, w: tf.reduce_sum(tf.sqrt(tf.boolean_mask(h, h > 0.9)) * w[0, 0]),
+    "picks_nothing": lambda h, y, w: tf.reduce_sum(tf.boolean_mask(h, y < 0)),
+    "one_mask_twice": lambda h, y, w: masked_twice(h, real(y), y > 2),
+    "experts_by_scatter": lambda h, y, w: experts(h, y, w, tf.scatter_nd),
+    "experts_by_update": lambda h, y, w: experts(h, y, w, added_to_zeros),
+    "experts_by_segments": lambda h, y, w: experts(h, y, w, as_segments),
+    "experts_by_capacity": lambda h, y, w: experts_with_capacity(h, y, w),
+    "overwrite": lambda h, y, w: tf.tensor_scatter_nd_update(h, y[:, 0, None] % rows(h), -h),
     "segments": lambda h, y, w: tf.math.unsorted_segment_sum(h, y, WIDTH),
     "scatter": lambda h, y, w: tf.scatter_nd(y[..., None], h, [WIDTH, WIDTH]),
     "convolution": lambda h, y, w: tf.nn.max_pool2d(
@@ -145,7 +186,6 @@ NEED_ALL_ROWS = {
     "sort": lambda h, y, w: tf.sort(h, 0),
     "roll": lambda h, y, w: h * tf.roll(h, 1, 0),
     "reverse": lambda h, y, w: h * h[::-1],
-    "scan": lambda h, y, w: tf.cumsum(h),
     "first_row": lambda h, y, w: h - h[0],
     "join": lambda h, y, w: tf.concat([h, h**2], 0),
     "tile": lambda h, y, w: tf.tile(h, [2, 1, 1]),
@@ -155,8 +195,6 @@ NEED_ALL_ROWS = {
     "diagonal": lambda h, y, w: tf.einsum("ii->i", h[:, 0] @ tf.transpose(h[:, 1])),
     "rows_last": lambda h, y, w: tf.reshape(h, [-1, rows(h)]),
     "reshape_time_major": lambda h, y, w: tf.reshape(time_major(h), [-1, WIDTH]),
-    "pick_rows": lambda h, y, w: tf.gather(h, y[:, 0] % rows(h)),
-    "mask": lambda h, y, w: tf.reduce_mean(tf.boolean_mask(h, y > 0)),
     "branch": lambda h, y, w: tf.cond(
         tf.reduce_mean(h) > 0, lambda: clipped_gradient(h @ w), lambda: clipped_gradient(-h)
     ),

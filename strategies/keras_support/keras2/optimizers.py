@@ -27,10 +27,10 @@ def sum_gradients(original: Callable[..., Any], grads_and_vars: Iterable[tuple[A
             return original(pairs)
         with outside_run.same_gradients(communicator, grads):
             return [(g if g is None else tf.identity(g), v) for g, v in original(pairs)]
-    if replica.strategy._shard_optimizer:
+    if replica.strategy._shard_optimizer or replica.strategy._shard_weights:
         raise ValueError(
-            "shard_optimizer=True does not work with the optimizers of Keras 2. Leave it out, or "
-            "use Keras 3."
+            "shard_optimizer=True and shard_weights=True do not work with the optimizers of "
+            "Keras 2. Leave the argument out, or use Keras 3."
         )
     plan = make_plan(
         [Parameter(id(v), graphs.nbytes(v), isinstance(g, tf.IndexedSlices)) for g, v in present],

@@ -1,0 +1,176 @@
+"""`shard_weights=True`, with every variable sharded however small it is."""
+
+import os
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+from cases import needs_workers
+from cases.keras_cases import WIDTH, compiled, flat, prefixed, regression, train
+from cases.shard_cases import adam, path, state
+from strategies.placement.dealt import Dealt
+
+WORDS = 23
+
+
+def sharding(strategy):
+    """A strategy on the same devices that shards. One device stays as it is."""
+    if strategy.num_replicas_in_sync == 1:
+        return strategy
+    with mock.patch.dict(os.environ, TFDIST_SHARD_FROM="0"):
+        return type(strategy)(devices=strategy.extended.worker_devices, shard_weights=True)
+
+
+def small_pieces():
+    return mock.patch("strategies.variables.sharded_weight._PIECE_BYTES", 64)
+
+
+def network():
+    hidden = layers.Dense(7, "tanh", kernel_regularizer="l2", kernel_constraint="max_norm")
+    middle = [layers.BatchNormalization(), layers.Dropout(0.2)]
+    return keras.Sequential([keras.Input((WIDTH,)), hidden, *middle, layers.Dense(1)])
+
+
+def words(rows=29):
+    """Skewed ids, and a number for each row."""
+    return np.random.default_rng(0).zipf(1.3, (rows, 3)) % WORDS, regression(rows)[1]
+
+
+def table():
+    ids = keras.Input((3,), dtype="int32")
+    return keras.Model(ids, layers.Dense(1)(layers.Flatten()(layers.Embedding(WORDS, 4)(ids))))
+
+
+class Tied(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.words, self.frozen = layers.Embedding(WORDS, 4), layers.Dense(4, trainable=False)
+        self.adapted = layers.Dense(4, lora_rank=2)
+
+    def call(self, ids):
+        hidden = self.adapted(self.frozen(keras.ops.mean(self.words(ids), 1)))
+        return keras.ops.matmul(hidden, keras.ops.transpose(self.words.embeddings))[:, :1]
+
+
+def case_layers_with_clipping_and_averages(strategy):
+    def optimizer():
+        return keras.optimizers.AdamW(0.01, epsilon=1e-3, global_clipnorm=0.5, use_ema=True)
+
+    model, (x, y) = compiled(sharding(strategy), network, optimizer), regression(29)
+    result = train(model, x, y)
+    if strategy.num_replicas_in_sync > 1:
+        for variable in (model.weights[0], model.optimizer.variables[2]):
+            held = [np.size(part.value()) for part in variable.value.shards.values]
+            assert max(held) <= 1.125 * -(-WIDTH * 7 // int(strategy.num_replicas_in_sync)), held
+    return {**result, "state": state(model), "guess": model.predict(x, verbose=0)}
+
+
+def case_a_rule_that_needs_whole_variables(strategy):
+    def optimizer():
+        inner = keras.optimizers.Lamb(0.01, clipnorm=0.5, gradient_accumulation_steps=2)
+        return keras.optimizers.LossScaleOptimizer(inner)
+
+    return train(compiled(sharding(strategy), network, optimizer), *regression(29))
+
+
+def case_a_table_is_never_gathered(strategy):
+    model = compiled(sharding(strategy), table, lambda: keras.optimizers.Adagrad(0.1))
+    with mock.patch.object(Dealt, "gather_any", autospec=True, side_effect=Dealt.gather_any) as spy:
+        result = train(model, *words())
+    assert (WORDS, 4) not in {call.args[0].layout.shape for call in spy.call_args_list}
+    assert spy.called == (strategy.num_replicas_in_sync > 1)
+    return result
+
+
+def case_tied_frozen_and_adapted_weights(strategy):
+    def build():
+        model = Tied()
+        model(words(2)[0])
+        return model
+
+    return train(compiled(sharding(strategy), build, adam), *words())
+
+
+def case_initial_values_come_in_pieces(strategy):
+    keras.utils.set_random_seed(0)
+    names = ("glorot_uniform", "he_normal", "random_normal", "ones", "orthogonal")
+    with sharding(strategy).scope(), small_pieces():
+        made = [
+            keras.Variable(keras.initializers.get(name), (WORDS, 3), dtype)
+            for name in names
+            for dtype in ("float32", "float64")
+        ]
+        return {"values": flat(made)}
+
+
+def case_files_are_plain_and_load_in_pieces(strategy):
+    sharded = sharding(strategy)
+    model = compiled(sharded, table, adam)
+    result = train(model, *words(), epochs=1)
+    with small_pieces():
+        model.save(path("model.keras"))
+        model.save_weights(path("model.weights.h5"))
+        tf.train.Checkpoint(model).write(path("checkpoint"))
+        with sharded.scope():
+            result["loaded"] = state(keras.saving.load_model(path("model.keras")))
+        for name, each in (("plain", tf.distribute.get_strategy()), ("sharded", sharded)):
+            fresh = compiled(each, table, adam)
+            fresh.optimizer.build(fresh.trainable_variables)
+            tf.train.Checkpoint(fresh).read(path("checkpoint")).assert_existing_objects_matched()
+            result[f"{name} checkpoint"] = state(fresh)
+            fresh.set_weights([0 * weight for weight in fresh.get_weights()])
+            fresh.load_weights(path("model.weights.h5"))
+            result[f"{name} weights"] = state(fresh)
+    result["plain"] = state(keras.saving.load_model(path("model.keras")))
+    return result | prefixed("on", train(fresh, *words(), epochs=1))
+
+
+def case_a_fit_resumes_from_its_backup(strategy):
+    def fit(stops):
+        def stop(epoch, logs):
+            assert not (stops and epoch == 2), "stopped"
+
+        backup = keras.callbacks.BackupAndRestore(path("backup"))
+        callbacks = [backup, keras.callbacks.LambdaCallback(on_epoch_begin=stop)]
+        model = compiled(sharding(strategy), table, adam)
+        return train(model, *words(), epochs=3, callbacks=callbacks)
+
+    with pytest.raises(AssertionError, match="stopped"):
+        fit(stops=True)
+    return fit(stops=False)
+
+
+def case_backups_go_by_the_clock(strategy):
+    if strategy.num_replicas_in_sync == 1:
+        return
+    needs_workers(strategy)
+    seen = []
+
+    def look(batch, logs):
+        seen.append(os.path.exists(path("backup/latest.weights.h5")))
+
+    callbacks = [
+        keras.callbacks.BackupAndRestore(path("backup")),
+        keras.callbacks.LambdaCallback(on_train_batch_begin=look),
+    ]
+    model = compiled(sharding(strategy), table, adam)
+    with mock.patch("strategies.keras_support.resume.clock._SHARE", 1):
+        train(model, *words(120), epochs=1, callbacks=callbacks)
+    assert seen[-1] and not seen[0], seen
+
+
+def case_a_lone_read_or_save_is_refused(strategy):
+    if strategy.num_replicas_in_sync == 1:
+        return
+    needs_workers(strategy)
+    model = compiled(sharding(strategy), table, adam)
+    for alone in (model.get_weights, lambda: model.save(path("lone.keras"))):
+        if strategy.is_chief:
+            with pytest.raises(RuntimeError, match="Make this call on every worker"):
+                alone()
+        strategy.barrier()
+    assert not os.listdir(os.environ["CASE_DIR"])
