@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 # Tests of faults mostly wait, so four processes keep two cores busy.
 PYTEST := -m pytest -n 4 $(PYTEST_ARGS)
 
-.PHONY: demo fuzz test-models test test-all lint test-stand-in test-gpu test-versions
+.PHONY: demo docs fuzz test-sharded test-models test test-all lint test-stand-in test-gpu test-versions
 
 demo: $(VENV)/.has-examples
 	$(BIN)/tfdist run -n 2 examples/digits.py
@@ -26,6 +26,13 @@ SEED ?= 1
 fuzz: $(VENV)/.has-dev
 	TFDIST_TEST_PROGRAMS=$(PROGRAMS) TFDIST_TEST_SEED=$(SEED) $(BIN)/python -m pytest -n 2 \
 	  --dist load --timeout 0 tests/partitioning/test_generated_programs.py
+
+test-sharded: $(VENV)/.has-dev
+	TFDIST_TEST_OPTIONS=shard_weights TFDIST_SHARD_FROM=0 $(BIN)/python $(PYTEST) \
+	  tests/test_cases.py tests/partitioning/test_generated_programs.py
+
+docs: $(VENV)/.has-dev
+	$(BIN)/mkdocs build
 
 # KerasHub does not import on Keras 3.16, so it gets an older one beside the environment's.
 test-models: $(VENV)/.has-dev

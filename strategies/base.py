@@ -62,7 +62,7 @@ class SynchronousStrategy(tf.distribute.Strategy):
         bytes_per_pack = getattr(options, "bytes_per_pack", 0)
         communicator = Communicator(local, members, workers, algorithm, bytes_per_pack)
         if workers.size > 1 or (len(local) > 1 and not all(map(device_names.is_gpu, local))):
-            allocator.keep_freed_memory()
+            allocator.tune(allocator.FOR_SHARDED_WEIGHTS if shard_weights else allocator.SETTINGS)
         self._shard_weights = shard_weights and communicator.num_replicas > 1
         if self._shard_weights:
             keras_support.install_for_sharding()
@@ -104,7 +104,8 @@ class SynchronousStrategy(tf.distribute.Strategy):
     def barrier(self) -> None:
         """Returns once every worker has called it, outside `tf.function` and `run`.
 
-        >>> strategies.MultiWorkerMirroredStrategy().barrier()
+        Examples:
+            >>> strategies.MultiWorkerMirroredStrategy().barrier()
         """
         self._require_eager("barrier")
         self._workers.barrier()
@@ -117,8 +118,9 @@ class SynchronousStrategy(tf.distribute.Strategy):
         over a distributed dataset needs no exchange for this, and learns of it a step later.
         Once it is true, save on every worker and exit.
 
-        >>> strategies.MultiWorkerMirroredStrategy().stop_requested()
-        False
+        Examples:
+            >>> strategies.MultiWorkerMirroredStrategy().stop_requested()
+            False
         """
         self._require_eager("stop_requested")
         workers, flags = self._workers, self._workers.flags
@@ -140,8 +142,9 @@ class SynchronousStrategy(tf.distribute.Strategy):
             obj: Anything that can be pickled. Only `root`'s is used.
             root: The index of the worker that sends.
 
-        >>> strategies.MultiWorkerMirroredStrategy().broadcast_object({"seed": 7})
-        {'seed': 7}
+        Examples:
+            >>> strategies.MultiWorkerMirroredStrategy().broadcast_object({"seed": 7})
+            {'seed': 7}
         """
         self._require_eager("broadcast_object")
         with self._workers.step():
@@ -150,9 +153,10 @@ class SynchronousStrategy(tf.distribute.Strategy):
     def all_gather_object(self, obj: Any) -> list[Any]:
         """Returns every worker's object, in worker order, with the limits of `broadcast_object`.
 
-        >>> strategy = strategies.MultiWorkerMirroredStrategy()
-        >>> strategy.all_gather_object(strategy.worker_index)
-        [0]
+        Examples:
+            >>> strategy = strategies.MultiWorkerMirroredStrategy()
+            >>> strategy.all_gather_object(strategy.worker_index)
+            [0]
         """
         self._require_eager("all_gather_object")
         with self._workers.step():
@@ -182,12 +186,14 @@ class SynchronousStrategy(tf.distribute.Strategy):
         Raises:
             ValueError: When the step is called, if a plain tensor differs between the workers.
 
-        >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
-        >>> @strategy.function
-        ... def spread(x):
-        ...     return tf.reduce_mean(tf.abs(x - tf.reduce_mean(x)))
-        >>> float(spread(tfdist_values.PerReplica([tf.constant([1.0, 2.0]), tf.constant([6.0])])))
-        2.0
+        Examples:
+            >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
+            >>> @strategy.function
+            ... def spread(x):
+            ...     return tf.reduce_mean(tf.abs(x - tf.reduce_mean(x)))
+            >>> rows = tfdist_values.PerReplica([tf.constant([1.0, 2.0]), tf.constant([6.0])])
+            >>> float(spread(rows))
+            2.0
         """
         decorate = functools.partial(
             Function, self, jit_compile=jit_compile, reduce_retracing=reduce_retracing
@@ -215,10 +221,11 @@ class SynchronousStrategy(tf.distribute.Strategy):
             What `fn` returns, with a `PerReplica` for each leaf that differs between this
             worker's replicas.
 
-        >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
-        >>> doubled = strategy.run(lambda x: 2 * x, [tfdist_values.PerReplica([1, 2])])
-        >>> strategy.experimental_local_results(doubled)
-        (2, 4)
+        Examples:
+            >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
+            >>> doubled = strategy.run(lambda x: 2 * x, [tfdist_values.PerReplica([1, 2])])
+            >>> strategy.experimental_local_results(doubled)
+            (2, 4)
         """
         if not isinstance(args, (list, tuple)):
             raise ValueError(f"args must be a list or a tuple, not {type(args).__name__}.")
@@ -237,10 +244,11 @@ class SynchronousStrategy(tf.distribute.Strategy):
             value: What `run` returned, or a distributed batch.
             axis: An axis or several. A MEAN along them weighs every element equally.
 
-        >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
-        >>> rows = tfdist_values.PerReplica([tf.constant([1.0, 2.0]), tf.constant([6.0])])
-        >>> float(strategy.reduce("MEAN", rows, axis=0))
-        3.0
+        Examples:
+            >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
+            >>> rows = tfdist_values.PerReplica([tf.constant([1.0, 2.0]), tf.constant([6.0])])
+            >>> float(strategy.reduce("MEAN", rows, axis=0))
+            3.0
         """
         self._require_cross_replica("reduce", "all_reduce")
         op = request.reduce_op_name(reduce_op)
@@ -255,10 +263,11 @@ class SynchronousStrategy(tf.distribute.Strategy):
             value: What `run` returned, or a distributed batch: dense, ragged or sparse.
             axis: The one axis along which the replicas' lengths may differ.
 
-        >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
-        >>> rows = tfdist_values.PerReplica([tf.constant([1, 2]), tf.constant([6])])
-        >>> strategy.gather(rows, axis=0).numpy().tolist()
-        [1, 2, 6]
+        Examples:
+            >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
+            >>> rows = tfdist_values.PerReplica([tf.constant([1, 2]), tf.constant([6])])
+            >>> strategy.gather(rows, axis=0).numpy().tolist()
+            [1, 2, 6]
         """
         self._require_cross_replica("gather", "all_gather")
         return self._to_caller(self.extended._reductions.gather(value, axis)[0])

@@ -29,11 +29,15 @@ class MirroredStrategy(SynchronousStrategy):
         bytes_per_pack: The size of the buckets in which gradients are summed while the backward
             pass goes on. By default 8 MiB.
 
-    >>> strategy = MirroredStrategy(["CPU:0", "CPU:1"])
-    >>> with strategy.scope():
-    ...     weight = tf.Variable(1.0)
-    >>> [device[-5:] for device in weight.devices]
-    ['CPU:0', 'CPU:1']
+    Raises:
+        ValueError: If `devices` is empty, repeats a device or names an unknown one.
+
+    Examples:
+        >>> strategy = MirroredStrategy(["CPU:0", "CPU:1"])
+        >>> with strategy.scope():
+        ...     weight = tf.Variable(1.0)
+        >>> [device[-5:] for device in weight.devices]
+        ['CPU:0', 'CPU:1']
     """
 
     def __init__(

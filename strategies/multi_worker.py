@@ -42,6 +42,16 @@ class MultiWorkerMirroredStrategy(SynchronousStrategy):
             state. The result and the saved files are the same, but saving needs every worker.
         shard_weights: Whether each replica keeps only its part of every large variable, of its
             gradient and of its optimizer state. Reading or saving one then needs every worker.
+
+    Raises:
+        ValueError: If an argument or the cluster's description is wrong, or the chief turns this
+            worker away.
+        tf.errors.DeadlineExceededError: If a worker does not arrive within the timeout.
+
+    Examples:
+        >>> strategy = strategies.MultiWorkerMirroredStrategy()
+        >>> strategy.num_workers, strategy.is_chief
+        (1, True)
     """
 
     def __init__(

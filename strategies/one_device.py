@@ -15,9 +15,13 @@ class OneDeviceStrategy(MirroredStrategy):
     Args:
         device: A name such as `"GPU:0"`.
 
-    >>> strategy = OneDeviceStrategy("CPU:0")
-    >>> strategy.num_replicas_in_sync, strategy.run(lambda: tf.ones([])).device[-5:]
-    (1, 'CPU:0')
+    Raises:
+        ValueError: If `device` is not the name of one device.
+
+    Examples:
+        >>> strategy = OneDeviceStrategy("CPU:0")
+        >>> strategy.num_replicas_in_sync, strategy.run(lambda: tf.ones([])).device[-5:]
+        (1, 'CPU:0')
     """
 
     def __init__(self, device: Device) -> None:

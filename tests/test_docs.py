@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import inspect
+import itertools
 import re
 import subprocess
 import sys
@@ -18,7 +19,8 @@ from forkserver import forked
 from strategies.keras_support import hooks
 
 ROOT = jobs.TESTS.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+SOURCES = [path.read_text() for path in ROOT.glob("strategies/**/*.py")]
 WITH_DOCTESTS = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
     for package in ("strategies", "tfdist_values")
@@ -66,19 +68,33 @@ class DocsTest(parameterized.TestCase):
                 self.assertIn(anchor, anchors(target))
 
     def test_every_hook_is_listed(self):
-        text = (ROOT / "docs/keras.md").read_text()
-        for hook in (*hooks.PERMANENT, *hooks.WHILE_FEEDING, *hooks.WHILE_REPLICAS_RUN):
+        text = (ROOT / "docs/hooks.md").read_text()
+        tables = [t for t in vars(hooks).values() if type(t) is tuple and type(t[0]) is hooks.Hook]
+        for hook in itertools.chain(*tables):
             class_name = hook.owner.partition(":")[2]
             self.assertIn(f"`{class_name}.{hook.name}`" if class_name else f"`{hook.name}`", text)
+        patched = {
+            name
+            for source in SOURCES
+            for pair in re.findall(
+                r'Patch\([\w.]+, "(\w+)"|^    \([\w.]+, "(\w+)", "', source, re.M
+            )
+            for name in filter(None, pair)
+        }
+        self.assertGreater(len(patched), 25)
+        self.assertEmpty([name for name in patched if not re.search(rf"[`.]{name}`", text)])
 
-    def test_every_public_name_is_listed(self):
+    def test_every_environment_variable_is_listed(self):
+        listed = re.findall(r"`(TFDIST_\w+)`", (ROOT / "docs/settings.md").read_text())
+        self.assertEqual(set(re.findall(r"TFDIST_\w+", "".join(SOURCES))), set(listed))
+
+    def test_every_public_name_is_listed_with_its_arguments_and_an_example(self):
         text = (ROOT / "docs/api.md").read_text()
         for package in (strategies, strategies.mpi, tfdist_values):
-            for name in package.__all__:
-                self.assertRegex(text, rf"`(strategies\.)?{name}\b")
-
-    @parameterized.parameters("MirroredStrategy", "MultiWorkerMirroredStrategy", "launch")
-    def test_every_argument_is_listed(self, name):
-        (listed,) = re.findall(rf"`{name}\((.+?)\)` \|", (ROOT / "docs/api.md").read_text())
-        parameters = inspect.signature(getattr(strategies, name)).parameters
-        self.assertEqual(re.findall(r"(?:^|, )(\w+)", listed), list(parameters))
+            for name in set(package.__all__) - {"mpi"}:
+                self.assertIn(f"::: {package.__name__}.{name}\n", text)
+                if name != "TPUStrategy":  # No example can run without a TPU.
+                    self.assertIn(">>> ", getattr(package, name).__doc__, name)
+        for name in set(strategies.__all__) - {"mpi"}:
+            for argument in inspect.signature(value := getattr(strategies, name)).parameters:
+                self.assertIn(f"  {argument}: ", value.__doc__, name)

@@ -131,9 +131,10 @@ class _Container(tf.distribute.DistributedValues, _tf.composite_tensor.Composite
 class PerReplicaSpec(_ContainerSpec):
     """The type of a `PerReplica`: `PerReplicaSpec(spec_of_replica_0, spec_of_replica_1, ...)`.
 
-    >>> any_length = PerReplicaSpec(tf.TensorSpec([None]), tf.TensorSpec([None]))
-    >>> any_length.is_compatible_with(PerReplica([tf.ones([2]), tf.ones([3])]))
-    True
+    Examples:
+        >>> any_length = PerReplicaSpec(tf.TensorSpec([None]), tf.TensorSpec([None]))
+        >>> any_length.is_compatible_with(PerReplica([tf.ones([2]), tf.ones([3])]))
+        True
     """
 
     __slots__ = ()
@@ -147,9 +148,10 @@ class PerReplicaSpec(_ContainerSpec):
 class MirroredSpec(_ContainerSpec):
     """The type of a `Mirrored`: `MirroredSpec(spec_of_copy_0, spec_of_copy_1, ...)`.
 
-    >>> scalars = MirroredSpec(tf.TensorSpec([]), tf.TensorSpec([]))
-    >>> scalars.is_compatible_with(Mirrored([tf.ones([]), tf.ones([])]))
-    True
+    Examples:
+        >>> scalars = MirroredSpec(tf.TensorSpec([]), tf.TensorSpec([]))
+        >>> scalars.is_compatible_with(Mirrored([tf.ones([]), tf.ones([])]))
+        True
     """
 
     __slots__ = ()
@@ -168,9 +170,10 @@ class PerReplica(_Container):
       values: One for each local replica: tensors of any kind and shape, nests or plain objects.
         One that holds plain objects cannot enter or leave a `tf.function`.
 
-    >>> rows = PerReplica([tf.ones([2]), tf.ones([3])])
-    >>> [len(part) for part in rows.values]
-    [2, 3]
+    Examples:
+        >>> rows = PerReplica([tf.ones([2]), tf.ones([3])])
+        >>> [len(part) for part in rows.values]
+        [2, 3]
     """
 
     _spec_class = PerReplicaSpec
@@ -199,9 +202,10 @@ class Mirrored(_Container):
     Args:
       values: The copies. Nothing checks that they are equal.
 
-    >>> total = Mirrored([tf.constant([1, 2]), tf.constant([1, 2])])
-    >>> (total * 2).numpy().tolist(), int(total[1]), total.shape.as_list()
-    ([2, 4], 2, [2])
+    Examples:
+        >>> total = Mirrored([tf.constant([1, 2]), tf.constant([1, 2])])
+        >>> (total * 2).numpy().tolist(), int(total[1]), total.shape.as_list()
+        ([2, 4], 2, [2])
     """
 
     _spec_class = MirroredSpec

@@ -18,10 +18,11 @@ class MirroredVariableSpec(SyncedVariableSpec):
 
     In an `input_signature` it stands for the one variable that it was taken from.
 
-    >>> variable = MirroredVariable([tf.Variable(1.0), tf.Variable(1.0)])
-    >>> spec = tf.type_spec_from_value(variable)
-    >>> type(spec).__name__, spec.num_components
-    ('MirroredVariableSpec', 2)
+    Examples:
+        >>> variable = MirroredVariable([tf.Variable(1.0), tf.Variable(1.0)])
+        >>> spec = tf.type_spec_from_value(variable)
+        >>> type(spec).__name__, spec.num_components
+        ('MirroredVariableSpec', 2)
     """
 
     @property
@@ -43,10 +44,11 @@ class MirroredVariable(SyncedVariable):
       strategy: The strategy that owns the variable.
       enable_packed_handle: Feed TPU computations one packed handle.
 
-    >>> weight = MirroredVariable([tf.Variable(1.0), tf.Variable(1.0)])
-    >>> _ = weight.assign_add(2.0)
-    >>> [float(copy) for copy in weight.values]
-    [3.0, 3.0]
+    Examples:
+        >>> weight = MirroredVariable([tf.Variable(1.0), tf.Variable(1.0)])
+        >>> _ = weight.assign_add(2.0)
+        >>> [float(copy) for copy in weight.values]
+        [3.0, 3.0]
     """
 
     _spec_class = MirroredVariableSpec

@@ -23,8 +23,9 @@ def select_replica(replica_id: int, structure: Any) -> Any:
       replica_id: The replica's position on this worker, not in the whole job.
       structure: Any nest.
 
-    >>> select_replica(1, {"x": PerReplica([3, 4]), "y": 5})
-    {'x': 4, 'y': 5}
+    Examples:
+        >>> select_replica(1, {"x": PerReplica([3, 4]), "y": 5})
+        {'x': 4, 'y': 5}
     """
     kind = type(structure)
     if kind is tuple or kind is list:
@@ -65,8 +66,9 @@ def regroup(
     Returns:
       The common structure. A distributed variable stands for itself and for its components.
 
-    >>> regroup([{"x": 3}, {"x": 4}])["x"].values
-    (3, 4)
+    Examples:
+        >>> regroup([{"x": 3}, {"x": 4}])["x"].values
+        (3, 4)
     """
     if len(values) == 0:
         raise ValueError("regroup needs one value for each replica, got none.")

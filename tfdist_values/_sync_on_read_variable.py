@@ -17,10 +17,11 @@ class SyncOnReadVariableSpec(SyncedVariableSpec):
 
     In an `input_signature` it stands for the one variable that it was taken from.
 
-    >>> variable = SyncOnReadVariable([tf.Variable(1.0), tf.Variable(1.0)])
-    >>> spec = tf.type_spec_from_value(variable)
-    >>> type(spec).__name__, spec.num_components
-    ('SyncOnReadVariableSpec', 2)
+    Examples:
+        >>> variable = SyncOnReadVariable([tf.Variable(1.0), tf.Variable(1.0)])
+        >>> spec = tf.type_spec_from_value(variable)
+        >>> type(spec).__name__, spec.num_components
+        ('SyncOnReadVariableSpec', 2)
     """
 
     @property
@@ -43,9 +44,10 @@ class SyncOnReadVariable(SyncedVariable):
       strategy: The strategy that owns the variable.
       enable_packed_handle: Feed TPU computations one packed handle.
 
-    >>> parts = [tf.Variable(1), tf.Variable(2)]
-    >>> int(SyncOnReadVariable(parts, aggregation=tf.VariableAggregation.SUM))
-    3
+    Examples:
+        >>> parts = [tf.Variable(1), tf.Variable(2)]
+        >>> int(SyncOnReadVariable(parts, aggregation=tf.VariableAggregation.SUM))
+        3
     """
 
     _spec_class = SyncOnReadVariableSpec

@@ -20,10 +20,11 @@ class DistributedVariableSpec(VariableSpecBase):
 
     In an `input_signature` it stands for the one variable that it was taken from.
 
-    >>> variable = DistributedVariable([tf.Variable(1.0), tf.Variable(1.0)])
-    >>> spec = tf.type_spec_from_value(variable)
-    >>> type(spec).__name__, spec.num_components
-    ('DistributedVariableSpec', 2)
+    Examples:
+        >>> variable = DistributedVariable([tf.Variable(1.0), tf.Variable(1.0)])
+        >>> spec = tf.type_spec_from_value(variable)
+        >>> type(spec).__name__, spec.num_components
+        ('DistributedVariableSpec', 2)
     """
 
     @property
@@ -44,10 +45,11 @@ class DistributedVariable(
       variables: The components: plain variables of one shape and dtype.
       enable_packed_handle: Feed TPU computations one packed handle, not one for each component.
 
-    >>> variable = DistributedVariable([tf.Variable(1), tf.Variable(2)])
-    >>> _ = variable.assign_add(10)
-    >>> [int(component) for component in variable.values]
-    [11, 2]
+    Examples:
+        >>> variable = DistributedVariable([tf.Variable(1), tf.Variable(2)])
+        >>> _ = variable.assign_add(10)
+        >>> [int(component) for component in variable.values]
+        [11, 2]
     """
 
     # Deriving from ResourceVariable, and not from its base, is what makes tf.nest, tf.function and

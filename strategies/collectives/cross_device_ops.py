@@ -39,9 +39,10 @@ class _CrossDeviceOps(tf.distribute.CrossDeviceOps):
                 are meant.
             options: Unused, since nothing travels between workers.
 
-        >>> parts = tfdist_values.PerReplica([tf.constant(1.0), tf.constant(3.0)])
-        >>> float(ReductionToOneDevice().reduce("MEAN", parts, "CPU:0"))
-        2.0
+        Examples:
+            >>> parts = tfdist_values.PerReplica([tf.constant(1.0), tf.constant(3.0)])
+            >>> float(ReductionToOneDevice().reduce("MEAN", parts, "CPU:0"))
+            2.0
         """
         is_distributed = isinstance(per_replica_value, tf.distribute.DistributedValues)
         parts = per_replica_value.values if is_distributed else [per_replica_value]
@@ -62,17 +63,19 @@ class _CrossDeviceOps(tf.distribute.CrossDeviceOps):
     ) -> list[Mirrored]:
         """Does `reduce` for each pair of a value and its destinations.
 
-        >>> parts = tfdist_values.PerReplica([tf.constant(1), tf.constant(3)])
-        >>> [int(total) for total in NcclAllReduce().batch_reduce("SUM", [(parts, parts)])]
-        [4]
+        Examples:
+            >>> parts = tfdist_values.PerReplica([tf.constant(1), tf.constant(3)])
+            >>> [int(total) for total in NcclAllReduce().batch_reduce("SUM", [(parts, parts)])]
+            [4]
         """
         return [self.reduce(reduce_op, *pair, options) for pair in value_destination_pairs]
 
     def broadcast(self, tensor: Any, destinations: Destinations) -> Mirrored:
         """Returns a copy of `tensor` on each of `destinations`, which are as for `reduce`.
 
-        >>> ReductionToOneDevice().broadcast(tf.constant(2), "CPU:0").device[-5:]
-        'CPU:0'
+        Examples:
+            >>> ReductionToOneDevice().broadcast(tf.constant(2), "CPU:0").device[-5:]
+            'CPU:0'
         """
         if destinations is None:
             raise ValueError("destinations must name a device, or be a value that is on some.")
@@ -92,9 +95,11 @@ class ReductionToOneDevice(_CrossDeviceOps):
         reduce_to_device: Where to add. By default, the first replica's device.
         accumulation_fn: Adds a list of tensors. By default, `tf.add_n`.
 
-    >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"], ReductionToOneDevice("CPU:1"))
-    >>> float(strategy.reduce("SUM", strategy.run(lambda: tf.ones([]))))
-    2.0
+    Examples:
+        >>> on_second = ReductionToOneDevice("CPU:1")
+        >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"], on_second)
+        >>> float(strategy.reduce("SUM", strategy.run(lambda: tf.ones([]))))
+        2.0
     """
 
     reduce_to_device: str | None = None
@@ -119,8 +124,9 @@ class NcclAllReduce(_Packed):
     Args:
         num_packs: The least number of packs to join the tensors into, or 0 to send each alone.
 
-    >>> NcclAllReduce(num_packs=2).num_packs
-    2
+    Examples:
+        >>> NcclAllReduce(num_packs=2).num_packs
+        2
     """
 
 
@@ -130,9 +136,10 @@ class HierarchicalCopyAllReduce(_Packed):
     Args:
         num_packs: As for `NcclAllReduce`.
 
-    >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"], HierarchicalCopyAllReduce())
-    >>> float(strategy.reduce("SUM", strategy.run(lambda: tf.ones([]))))
-    2.0
+    Examples:
+        >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"], HierarchicalCopyAllReduce())
+        >>> float(strategy.reduce("SUM", strategy.run(lambda: tf.ones([]))))
+        2.0
     """
 
 

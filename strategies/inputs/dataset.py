@@ -95,6 +95,13 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         Call it after any `map` or `prefetch`. Its iterators must be read outside `tf.function`, and
         cannot be checkpointed. It changes nothing on CPUs, or for batches that hold anything but
         dense numbers with rows.
+
+        Examples:
+            >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
+            >>> rows = tf.data.Dataset.range(4).batch(4)
+            >>> dataset = strategy.experimental_distribute_dataset(rows)
+            >>> len(list(dataset.prefetch_to_devices()))
+            1
         """
         return self._with_gpu_prefetch(True)
 
@@ -105,11 +112,36 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         return result
 
     def map(self, map_func: Callable[..., Any], *args: Any, **kwargs: Any) -> "DistributedDataset":
-        """Returns what distributing the dataset after `tf.data.Dataset.map` would have."""
+        """Returns what distributing the dataset after `tf.data.Dataset.map` would have.
+
+        Args:
+            map_func: A function of the global batch.
+            *args: As for `tf.data.Dataset.map`.
+            **kwargs: The same.
+
+        Examples:
+            >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
+            >>> rows = tf.data.Dataset.range(4).batch(4)
+            >>> dataset = strategy.experimental_distribute_dataset(rows)
+            >>> next(iter(dataset.map(tf.square))).values[1].numpy().tolist()
+            [4, 9]
+        """
         return self._transformed(lambda dataset: dataset.map(map_func, *args, **kwargs))
 
     def prefetch(self, buffer_size: int, name: str | None = None) -> "DistributedDataset":
-        """Returns what distributing the dataset after `tf.data.Dataset.prefetch` would have."""
+        """Returns what distributing the dataset after `tf.data.Dataset.prefetch` would have.
+
+        Args:
+            buffer_size: The number of global batches to load ahead.
+            name: As for `tf.data.Dataset.prefetch`.
+
+        Examples:
+            >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
+            >>> rows = tf.data.Dataset.range(4).batch(4)
+            >>> dataset = strategy.experimental_distribute_dataset(rows)
+            >>> len(list(dataset.prefetch(2)))
+            1
+        """
         return self._transformed(lambda dataset: dataset.prefetch(buffer_size, name))
 
     def reduce(self, initial_state: Any, reduce_func: Callable[[Any, Any], Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Every Keras function that is patched on its class or module. docs/keras.md says why."""
+"""Every Keras function that is patched on its class or module. docs/hooks.md says why."""
 
 import importlib
 import sys

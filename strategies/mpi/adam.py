@@ -37,6 +37,12 @@ class MpiAdamOptimizer(keras.optimizers.Adam):
         learning_rate: As for `keras.optimizers.Adam`.
         comm: An mpi4py communicator. By default the whole job. It is not saved.
         **kwargs: Any other argument of `keras.optimizers.Adam`.
+
+    Examples:
+        >>> weight = tf.Variable([1.0])
+        >>> MpiAdamOptimizer(0.5).apply([tf.ones(1)], [weight])
+        >>> round(float(weight[0]), 3)
+        0.5
     """
 
     def __init__(self, learning_rate: Any = 0.001, *, comm: Any = None, **kwargs: Any) -> None:

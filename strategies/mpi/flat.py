@@ -11,7 +11,15 @@ import tensorflow as tf
 
 @tf.autograph.experimental.do_not_convert
 def flat_concat(xs: Iterable[Any]) -> tf.Tensor:
-    """Joins tensors, variables or sparse gradients into one vector, in a dtype that holds all."""
+    """Joins tensors, variables or sparse gradients into one vector, in a dtype that holds all.
+
+    Args:
+        xs: A list of those, of any shapes.
+
+    Examples:
+        >>> flat_concat([tf.ones([1, 2]), tf.Variable(5.0)]).numpy().tolist()
+        [1.0, 1.0, 5.0]
+    """
     parts = []
     for position, x in enumerate(xs):
         if x is None:
@@ -28,7 +36,18 @@ def flat_concat(xs: Iterable[Any]) -> tf.Tensor:
 
 @tf.autograph.experimental.do_not_convert
 def assign_params_from_flat(x: Any, params: Iterable[Any]) -> None:
-    """Reverses `flat_concat`. A vector of the wrong length is an error, and assigns nothing."""
+    """Reverses `flat_concat`. A vector of the wrong length is an error, and assigns nothing.
+
+    Args:
+        x: A vector with the elements of all `params`, in their order.
+        params: The variables to set.
+
+    Examples:
+        >>> weights = [tf.Variable([0.0, 0.0]), tf.Variable(0.0)]
+        >>> assign_params_from_flat(tf.constant([1.0, 2.0, 3.0]), weights)
+        >>> float(weights[1])
+        3.0
+    """
     params = list(params)
     for position, param in enumerate(params):
         if not hasattr(param, "assign") or not tf.TensorShape(param.shape).is_fully_defined():

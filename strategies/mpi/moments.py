@@ -34,7 +34,13 @@ class _Header(NamedTuple):
 
 @tf.autograph.experimental.do_not_convert
 def mpi_mean(x: Any, axis: int = 0, comm: Any = None, keepdims: bool = False) -> tuple[Any, ...]:
-    """Returns `(mean, count)` of all ranks' arrays, joined along `axis`. See `mpi_moments`."""
+    """Returns `(mean, count)` of all ranks' arrays, joined along `axis`. See `mpi_moments`.
+
+    Examples:
+        >>> mean, count = mpi_mean([1.0, 2.0, 6.0])
+        >>> float(mean), count
+        (3.0, 3)
+    """
     return _statistics("mpi_mean", x, axis, comm, keepdims, with_std=False)
 
 
@@ -53,6 +59,11 @@ def mpi_moments(x: Any, axis: int = 0, comm: Any = None, keepdims: bool = False)
     Raises:
         ValueError: On every rank, if any gave a scalar or something other than real numbers, if
             the other axes differ, or if there are no rows at all.
+
+    Examples:
+        >>> mean, std, count = mpi_moments([1.0, 3.0])
+        >>> float(mean), float(std), count
+        (2.0, 1.0, 2)
     """
     return _statistics("mpi_moments", x, axis, comm, keepdims, with_std=True)
 

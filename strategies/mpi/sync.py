@@ -19,8 +19,15 @@ _MAX_LISTED = 5
 def sync_params(params: Iterable[Any], comm: Any = None) -> None:
     """Sets TensorFlow or Keras variables to rank 0's values, bit for bit.
 
+    Args:
+        params: The variables, in the same order on every rank.
+        comm: An mpi4py communicator. By default the whole job.
+
     Raises:
         ValueError: On every rank, if their number, shapes or dtypes differ. Nothing is assigned.
+
+    Examples:
+        >>> sync_params([tf.Variable(1.0)])
     """
 
     def given() -> list[tf.Variable]:
@@ -42,7 +49,17 @@ def sync_params(params: Iterable[Any], comm: Any = None) -> None:
 
 @tf.autograph.experimental.do_not_convert
 def sync_all_params(*roots: Any, comm: Any = None) -> None:
-    """Does `sync_params` for models, modules or optimizers, or by default every live variable."""
+    """Does `sync_params` for models, modules or optimizers, or by default every live variable.
+
+    Args:
+        *roots: The objects whose variables to set.
+        comm: An mpi4py communicator. By default the whole job.
+
+    Examples:
+        >>> module = tf.Module()
+        >>> module.weight = tf.Variable(1.0)
+        >>> sync_all_params(module)
+    """
     if roots:
         _sync("sync_all_params", comm, lambda: listing.variables_under(roots), by_name=False)
     else:

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from strategies.partitioning import rules, sizes
 from strategies.partitioning.global_tensor import GlobalTensor, Origin
+from strategies.partitioning.plan import Plan
 from strategies.placement import Partial, Partition, Replicate, Shard, redistribute
 from strategies.placement.dealt import Dealt
 from strategies.placement.partition import length
@@ -79,11 +80,14 @@ class ShardedWeights:
             if op_type in _WRITES:
                 own = self.own_rows(inputs[1], partition)
                 return create([shard.handle, partition.padded(own)])
-            op = create([shard.handle]) if op_type == "ReadVariableOp" else None
+            # The caller reads this operation's attributes, and nothing uses its output.
+            op = create([shard.handle, *(tf.zeros([0], ids.dtype) for ids in inputs[1:])])
             value = self._read(weight, partition)
-            if op is not None:
+            if op_type == "ReadVariableOp":
                 return Rewired(op, outputs=[view.placeholder(value)])
-            return Rewired(tf.no_op(), outputs=[self._look_up(value, inputs[1])])
+            if op.get_attr("batch_dims"):
+                view.retrace(Plan.WHOLE, "a gather from a variable with batch_dims")
+            return Rewired(op, outputs=[self._look_up(value, inputs[1])])
 
     def on_shards(self, op_type: str, inputs: list[tf.Tensor], create: _Create) -> Any:
         """Adds an operation on dealt tensors that needs no gather, or else returns None."""

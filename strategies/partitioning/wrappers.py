@@ -27,18 +27,19 @@ def whole_batch(function: _Wrapped) -> _Wrapped:
     replicas and has another length than the first argument, such as class weights, is passed as it
     is. So is a result that has another length than the batch.
 
-    >>> import strategies
-    >>> @strategies.whole_batch
-    ... def median_error(truth, guess):
-    ...     return tf.sort(tf.abs(truth - guess))[len(truth) // 2]
-    >>> float(median_error(tf.zeros(3), tf.constant([1.0, 9.0, 2.0])))
-    2.0
-
     Args:
         function: A function, a Keras layer or layer class, or a Keras loss or metric.
 
     Returns:
         A new function, or else the same object, whose saved config does not change.
+
+    Examples:
+        >>> import strategies
+        >>> @strategies.whole_batch
+        ... def median_error(truth, guess):
+        ...     return tf.sort(tf.abs(truth - guess))[len(truth) // 2]
+        >>> float(median_error(tf.zeros(3), tf.constant([1.0, 9.0, 2.0])))
+        2.0
     """
     return _chosen(function, "whole")
 
@@ -50,13 +51,6 @@ def per_replica(function: _Wrapped, reduction: str = "mean") -> _Wrapped:
     each tensor that has the batch's rows, as if that were the batch. **Nothing checks the
     claim.** Elsewhere it changes nothing, and neither does it if the function draws random numbers.
 
-    >>> import strategies
-    >>> @strategies.per_replica
-    ... def squared_errors(truth, guess):
-    ...     return tf.numpy_function(lambda a, b: (a - b) ** 2, [truth, guess], tf.float32)
-    >>> squared_errors(tf.zeros(2), tf.ones(2)).numpy().tolist()
-    [1.0, 1.0]
-
     Args:
         function: A function, a Keras layer or layer class, or a Keras loss or metric. It returns
             tensors whose first axis holds the rows, or scalars.
@@ -65,6 +59,14 @@ def per_replica(function: _Wrapped, reduction: str = "mean") -> _Wrapped:
 
     Returns:
         A new function, or else the same object, whose saved config does not change.
+
+    Examples:
+        >>> import strategies
+        >>> @strategies.per_replica
+        ... def squared_errors(truth, guess):
+        ...     return tf.numpy_function(lambda a, b: (a - b) ** 2, [truth, guess], tf.float32)
+        >>> squared_errors(tf.zeros(2), tf.ones(2)).numpy().tolist()
+        [1.0, 1.0]
     """
     if reduction not in ("mean", "sum"):
         raise ValueError(f'reduction must be "mean" or "sum", not {reduction!r}.')

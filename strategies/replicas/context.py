@@ -178,6 +178,18 @@ class ReplicaContext(tf.distribute.ReplicaContext):
 
         Where the replicas do not divide that length, the first ones get one more, as with a batch.
         SUM and MEAN are differentiable.
+
+        Args:
+            reduce_op: "SUM", "MEAN", "MIN", "MAX" or "PRODUCT".
+            value: This replica's tensors, which have the same shapes on all.
+            axis: The axis to divide.
+
+        Examples:
+            >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
+            >>> def step():
+            ...     return tf.distribute.get_replica_context().reduce_scatter("SUM", tf.range(3.0))
+            >>> [part.numpy().tolist() for part in strategy.run(step).values]
+            [[0.0, 2.0], [4.0]]
         """
         op, tensors = requests.reduce_op_name(reduce_op), self._as_tensors(value)
         if self.view is None and self.count > 1:
@@ -188,6 +200,18 @@ class ReplicaContext(tf.distribute.ReplicaContext):
         """Sends part i of each dense tensor in a nest to replica i, which joins what it receives.
 
         Parts are cut as by `reduce_scatter`. It is differentiable.
+
+        Args:
+            value: This replica's tensors. Each part travels through the host, to its own worker.
+            split_axis: The axis to cut into parts.
+            concat_axis: The axis along which to join the parts that arrive.
+
+        Examples:
+            >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
+            >>> def step():
+            ...     return tf.distribute.get_replica_context().all_to_all(tf.range(2))
+            >>> [part.numpy().tolist() for part in strategy.run(step).values]
+            [[0, 0], [1, 1]]
         """
         tensors = self._as_tensors(value)
         if self.view is None and self.count > 1:

@@ -28,6 +28,13 @@ def moments(x: Any, axis: int = 0, keepdims: bool = False) -> _Moments:
 
     Returns:
         Tensors: mean and std in the dtype of `x`, or float64 for integers, and an int64 count.
+
+    Examples:
+        >>> strategy = strategies.MirroredStrategy(["CPU:0", "CPU:1"])
+        >>> rows = tfdist_values.PerReplica([tf.constant([1.0, 3.0]), tf.constant([2.0])])
+        >>> mean, std, count = strategies.moments(rows)
+        >>> float(mean), int(count)
+        (2.0, 3)
     """
     strategy = tf.distribute.get_strategy()
     if not tf.distribute.has_strategy():

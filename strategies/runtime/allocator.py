@@ -14,11 +14,13 @@ SETTINGS = {
     "MALLOC_TRIM_THRESHOLD_": (-1, 64 << 20),
     "MALLOC_TOP_PAD_": (-2, 32 << 20),  # With 64 MiB, a thread's heaps would never shrink.
 }
+# Gathered weights come and go between blocks that stay, and would leave the heap full of holes.
+FOR_SHARDED_WEIGHTS = {**SETTINGS, "MALLOC_MMAP_THRESHOLD_": (-3, 1 << 20)}
 
 
-def keep_freed_memory() -> None:
-    """Leaves alone an allocator that the user has tuned."""
+def tune(settings: dict[str, tuple[int, int]]) -> None:
+    """Applies settings to glibc's allocator, unless the user has tuned that."""
     tuned = SETTINGS.keys() & os.environ or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
     if not tuned and platform.libc_ver()[0] == "glibc":
-        for parameter, value in SETTINGS.values():
+        for parameter, value in settings.values():
             ctypes.CDLL(None).mallopt(parameter, value)

@@ -80,7 +80,11 @@ def _without_mlir_pass() -> contextlib.AbstractContextManager[None]:
 @functools.cache
 def _options_without_mlir(executor_type: str | None, serialized: bytes) -> Any:
     config = tf.compat.v1.ConfigProto.FromString(serialized)
-    config.graph_options.rewrite_options.disable_tfg_optimizer = True
+    rewrites = config.graph_options.rewrite_options
+    rewrites.disable_tfg_optimizer = True
+    if rewrites.disable_meta_optimizer:  # A step's placeholders must still be pruned.
+        rewrites.disable_meta_optimizer = False
+        rewrites.optimizers[:] = ["pruning"]
     return _tf.context.FunctionCallOptions(executor_type, config)
 
 

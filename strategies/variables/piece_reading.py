@@ -12,6 +12,7 @@ import tensorflow as tf
 from strategies.checkpoint import atomic_writes
 from strategies.collectives.host import Workers
 from strategies.health.messages import describe
+from strategies.runtime import graphs
 from strategies.runtime.patching import setting
 
 _REQUEST = "the request for a piece of a sharded variable"
@@ -36,7 +37,7 @@ class PieceReader:
             RuntimeError: The other workers neither read it too, nor wait in `write_once`.
         """
         if not self._is_writer:
-            self._require_all(f"the read of {weight.shards.label}", weight)
+            self.require_all(f"the read of {weight.shards.label}", weight)
         result = np.empty((stop - start, *weight.shape[1:]), weight.dtype.as_numpy_dtype)
         for begin, end in (piece for piece in weight.pieces() if start <= piece[0] < stop):
             if self._is_writer:
@@ -58,7 +59,7 @@ class PieceReader:
             with atomic_writes.writing():
                 write()
             return
-        self._require_all("saving sharded variables", None)
+        self.require_all("saving sharded variables", None)
         name = os.path.realpath(path) if atomic_writes.is_local(path) else path
         waiting = list(range(workers.size))
         while waiting:
@@ -78,7 +79,10 @@ class PieceReader:
             "save to one path."
         )
 
-    def _require_all(self, name: str, weight: Any) -> None:
+    def require_all(self, name: str, weight: Any) -> None:
+        """Raises `alone_error` unless every worker makes the call of this name."""
+        for pending in list(graphs.before_execution):  # Another worker may wait for initial values.
+            pending.flush()
         group = self.workers.process_group
         if group is not None and not group.election.all_request(name, self.workers.timeout):
             raise self.alone_error(weight)

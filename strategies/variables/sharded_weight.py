@@ -60,7 +60,7 @@ class ShardedWeight(MirroredVariable):
         for buffer in buffers:
             buffer.handle._tfdist_weight = weakref.ref(self)
         self.serial = reader.register(self)
-        shards.label, shards._unique_id = f"sharded variable {self.serial}", self._unique_id
+        shards.label = f"sharded variable {self.serial}"
 
     # Between shards and buffers
 
@@ -107,8 +107,7 @@ class ShardedWeight(MirroredVariable):
         buffer = self._values[index]
         with tf.device(buffer.device):
             self._write_shard(index, "assign", buffer.read_value())
-            nothing = _nothing(buffer.device, self.dtype)
-            write_whole(buffer, tf.raw_ops.ReadVariableOp(resource=nothing, dtype=self.dtype))
+            write_whole(buffer, _nothing(buffer.device, self.dtype))
 
     def _write_shard(self, index: int, method: str, whole: tf.Tensor) -> Any:
         shard = self.shards._values[index]
@@ -308,9 +307,19 @@ def _running_replica() -> ReplicaContext | None:
     return None if replica is None or replica.is_setting_up() else replica
 
 
-@functools.cache
 def _nothing(device: str, dtype: tf.DType) -> tf.Tensor:
-    """Returns the handle of an empty tensor, whose shape no graph knows."""
+    """Returns an empty tensor whose shape no graph knows.
+
+    Grappler takes an assigned value to have its variable's shape. So each buffer gets a tensor of
+    its own, from a read, which is never merged with another, and an optional, which hides shapes.
+    """
+    empty = tf.raw_ops.ReadVariableOp(resource=_empty_variable(device, dtype).handle, dtype=dtype)
+    hidden = tf.raw_ops.OptionalFromValue(components=[empty])
+    kinds = {"output_types": [dtype], "output_shapes": [None]}
+    return tf.raw_ops.OptionalGetValue(optional=hidden, **kinds)[0]
+
+
+@functools.cache
+def _empty_variable(device: str, dtype: tf.DType) -> tf.Variable:
     with tf.init_scope(), tf.device(device):
-        empty = tf.zeros([0], dtype)
-        return _tf.resource_variable_ops.ResourceVariable(empty, shape=tf.TensorShape(None)).handle
+        return _tf.resource_variable_ops.ResourceVariable(tf.zeros([0], dtype), trainable=False)

@@ -130,6 +130,10 @@ def case_update_outside_run(strategy):
         model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
 
     for run in (step, tf.function(step)):
+        if run is not step and hasattr(model.weights[0].value, "shards"):
+            with np.testing.assert_raises_regex(NotImplementedError, "strategy.function"):
+                run(x)
+            run = step
         run(x)
         if getattr(strategy, "num_workers", 1) > 1:
             with np.testing.assert_raises_regex(

@@ -142,7 +142,9 @@ class ExchangeTest(parameterized.TestCase):
         with warnings() as messages:
             self.exchanged(compiled(jobs.mirrored(2), build, "mse"))
         self.assertLen(messages, 1)
-        self.assertRegex(messages[0], "Experts 'e' .*because of TopKV2.* gathers [1-9][0-9,]+ bytes")
+        self.assertRegex(
+            messages[0], "Experts 'e' .*because of TopKV2.* gathers [1-9][0-9,]+ bytes"
+        )
 
     def test_vouching_saves_the_gather(self):
         def looped(truth, guess):

@@ -64,11 +64,12 @@ def launch(
         Exception: The error that came first, with the worker's traceback as its `__cause__`.
         RuntimeError: If a worker was killed or timed out, or the job could not start.
 
-    >>> def train(rate):
-    ...     strategy = strategies.MultiWorkerMirroredStrategy()
-    ...     return strategy.worker_index, rate * strategy.num_workers
-    >>> launch(train, 2, args=[0.5])
-    [(0, 1.0), (1, 1.0)]
+    Examples:
+        >>> def train(rate):
+        ...     strategy = strategies.MultiWorkerMirroredStrategy()
+        ...     return strategy.worker_index, rate * strategy.num_workers
+        >>> launch(train, 2, args=[0.5])
+        [(0, 1.0), (1, 1.0)]
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, as in launch(train, 2), not {fn!r}.")

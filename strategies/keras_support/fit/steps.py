@@ -17,6 +17,7 @@ from strategies.inputs.sharding import WholeBatches
 from strategies.keras_support import adoption
 from strategies.keras_support.fit import alone, metrics
 from strategies.keras_support.scope import communicator_of, is_keras
+from strategies.keras_support.sharded_weights import sharded_in
 from strategies.partitioning import batches, function
 from strategies.partitioning.step import Options, Step
 from strategies.runtime import versions
@@ -149,10 +150,14 @@ class _PredictFunction(_ModelStep):
 
     def __init__(self, model: keras.Model) -> None:
         super().__init__(model, model.predict_step, results_on_host=False)
-        self.in_predict = False
+        self._model, self.in_predict = model, False
 
     def __call__(self, batches: list[Any]) -> Any:
-        with contextlib.nullcontext() if self.in_predict else alone.working_alone():
+        sharded = None if self.in_predict else next(sharded_in(self._model), None)
+        if sharded is not None:
+            sharded.reader.require_all("predict_on_batch", sharded)
+        is_collective = self.in_predict or sharded is not None
+        with contextlib.nullcontext() if is_collective else alone.working_alone():
             leaves = map(replica_rows.as_per_replica, tf.nest.flatten(batches))
             is_own = any(isinstance(leaf, PerReplica) for leaf in leaves)
             run = self._on_own_rows if is_own else self._on_whole

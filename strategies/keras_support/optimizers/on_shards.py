@@ -87,7 +87,8 @@ class OnShards(CallState):
             for variable, weight in weights.values():
                 shards, constraint = weight.shards, variable.constraint
                 constrain = constraint and functools.partial(self._constrain, shards, constraint)
-                stack.enter_context(setting(shards, _constraint=constrain))
+                identity = weight._unique_id  # An optimizer finds its slots by this.
+                stack.enter_context(setting(shards, _constraint=constrain, _unique_id=identity))
                 if variable is not weight:
                     fields = {"_value": shards, "_shape": shards.shape, "_constraint": constrain}
                     stack.enter_context(_with_fields(variable, fields))
