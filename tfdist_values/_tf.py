@@ -42,6 +42,7 @@ try:
         gen_math_ops,
         gen_nn_ops,
         gen_random_ops,
+        gen_resource_variable_ops,
         gen_stateless_random_ops_v2,
         gradients_util,
         handle_data_util,

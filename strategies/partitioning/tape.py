@@ -116,8 +116,8 @@ def _of_source(view: GlobalView, source: Any, part: Any, scale: int, of_reads: A
     For a sharded weight, `of_reads` holds the gradients of its shard.
     """
     if any(each is not None for each in of_reads):
-        value = view.weights.gradient(source, part, of_reads)
-        return view.placeholder(GlobalTensor(_scaled(value.local, 1 / scale), value.placement))
+        dealt = view.weights.gradient(source, part, of_reads)
+        return view.placeholder(GlobalTensor(_scaled(dealt.local, 1 / scale), dealt.placement))
     if part is None:
         return None
     if isinstance(part, (tf.RaggedTensor, tf.SparseTensor)):

@@ -201,7 +201,7 @@ class ShardedWeights:
             with tf.control_dependencies(grads):
                 for each in (use, *earlier):  # The next one travels while this one is used.
                     each.inputs = each.inputs or list(map(self._again, each.op.inputs))
-            seen, use.inputs = Rewired(op, inputs=use.inputs, outputs=outputs), None
+            seen, use.inputs = Rewired(op, inputs=use.inputs or (), outputs=outputs), None
             return _tf.ops.get_gradient_function(op)(seen, *grads)
 
         outputs = self._replica.backward_order.record(list(op.inputs), op.outputs, backward)

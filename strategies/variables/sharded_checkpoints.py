@@ -5,7 +5,6 @@ variable, which it restores into a plain one by itself.
 """
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +19,6 @@ from strategies.variables.sharded_weight import ShardedWeight
 from tfdist_values import _tf
 
 
-@functools.cache
 def install() -> None:
     """Patches TensorFlow's saver. It acts as ever on a checkpoint with no sharded weight."""
     Patch(_tf.functional_saver.MultiDeviceSaver, "save", _save).apply()

@@ -1,5 +1,6 @@
 """Decides which variables `shard_weights=True` shards, and creates those piece by piece."""
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from strategies.collectives.communicator import Communicator
 from strategies.placement.dealt import Layout
+from strategies.runtime.patching import IN_REPLICAS, Patch, Wrapper
 from strategies.variables import sharded_checkpoints
 from strategies.variables.piece_reading import reader_of
 from strategies.variables.sharded_weight import ShardedWeight, Shards
@@ -54,7 +56,7 @@ class WeightSharder:
 
     def __init__(self, communicator: Communicator) -> None:
         self._communicator, self._reader = communicator, reader_of(communicator.workers)
-        sharded_checkpoints.install()
+        _install()
         text = os.environ.get(THRESHOLD, "").strip() or str(_DEFAULT_THRESHOLD)
         if not text.isdecimal():
             raise ValueError(f"{THRESHOLD} is {text[:80]!r}. Set it to a number of elements.")
@@ -98,6 +100,21 @@ class WeightSharder:
             source = _ChiefsValue(communicator, whole)
         weight.assign_pieces(source)
         return weight
+
+
+@functools.cache
+def _install() -> None:
+    sharded_checkpoints.install()
+    IN_REPLICAS.add([Patch(_tf.gen_resource_variable_ops, "variable_shape", _declared_shape)])
+
+
+def _declared_shape(original: Wrapper, handle: Any, out_type: Any = tf.int32, **name: Any) -> Any:
+    """A loop's gradient asks for a variable's shape at any time, and a buffer may then be empty."""
+    found = _tf.resource_variable_ops.get_eager_safe_handle_data(handle).shape_and_type
+    shape = tf.TensorShape(found[0].shape if len(found) == 1 else None)
+    if shape.is_fully_defined():
+        return tf.constant(shape.as_list(), out_type)
+    return original(handle, out_type, **name)
 
 
 def _buffer(shape: tuple[int, ...], dtype: tf.DType, arguments: dict[str, Any]) -> tf.Variable:

@@ -13,7 +13,7 @@ import functools
 import math
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,7 @@ class ShardedWeight(MirroredVariable):
     """
 
     def __init__(self, buffers: Sequence[tf.Variable], shards: Shards, reader: PieceReader) -> None:
-        strategy = shards.distribute_strategy
+        strategy: Any = shards.distribute_strategy
         super().__init__(
             buffers, aggregation=buffers[0].aggregation, group=shards._group, strategy=strategy
         )
@@ -201,7 +201,7 @@ class ShardedWeight(MirroredVariable):
         for start, stop in self.pieces():
             piece = np.asarray(source[start:stop], self.dtype.as_numpy_dtype, order="C")
             rows = piece.reshape(-1, *self.layout.row_shape)
-            self.assigned_digest = zlib.crc32(piece.view(np.uint8), self.assigned_digest)
+            self.assigned_digest = zlib.crc32(piece.view(np.uint8).data, self.assigned_digest)
             for index, shard in enumerate(self.shards._values):
                 own, place = rows[first + index :: count], self._shard_row(start)
                 with tf.device(shard.device):
@@ -241,11 +241,17 @@ class ShardedWeight(MirroredVariable):
 
 
 class Buffers(CallState):
-    """The sharded weights that are whole in one replica's graph, during one `strategy.run`."""
+    """The sharded weights that are whole in one replica's graph, during one `strategy.run`.
+
+    Attributes:
+        updating: The ids of the weights whose shards an optimizer is writing. A buffer of one would
+            be stale, so it is filled `only_inside` a block.
+    """
 
     def __init__(self, replica: ReplicaContext) -> None:
         super().__init__(replica)
         self._filled: dict[int, ShardedWeight] = {}
+        self.updating: Collection[int] = ()
         self._graph, self._start = replica.graph, replica.graph.num_operations()
 
     def __contains__(self, weight: ShardedWeight) -> bool:
@@ -253,7 +259,7 @@ class Buffers(CallState):
 
     def fill(self, weight: ShardedWeight) -> None:
         """Gathers a weight into this replica's buffer, unless it is there already."""
-        if weight not in self:
+        if weight not in self and id(weight) not in self.updating:
             self._filled[id(weight)] = weight
             partition, index = weight.shards.partition(self.replica), self.replica.index
             with self._at_top_level():
@@ -279,7 +285,7 @@ class Buffers(CallState):
     def only_inside(self) -> Iterator[None]:
         """Fills buffers in the current graph, and empties them at the end of the block."""
         graph = tf.compat.v1.get_default_graph()
-        with setting(self, _filled={}, _graph=graph, _start=graph.num_operations()):
+        with setting(self, updating=(), _filled={}, _graph=graph, _start=graph.num_operations()):
             yield
             self.finish()
 

@@ -17,7 +17,7 @@ def faults_of_a_step():
     del blocks
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
-allocator.keep_freed_memory()
+allocator.tune(allocator.SETTINGS)
 print([faults_of_a_step() for _ in range(4)][-1])
 """
 

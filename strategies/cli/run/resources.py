@@ -12,6 +12,7 @@ from strategies.runtime.cores import usable
 
 _MOST_WORKERS = 1024
 _FILES_PER_WORKER = 5
+_ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
 _THREAD_VARIABLES = (
     "TF_NUM_INTRAOP_THREADS",
     "OMP_NUM_THREADS",
@@ -47,8 +48,9 @@ def allocate(
     count: int, cores: Sequence[int], gpus: Sequence[str], environ: Mapping[str, str]
 ) -> list[Allocation]:
     """Returns each worker's allocation. Thread counts that the user has set are left alone."""
+    kernels = {} if _ONEDNN in environ or not _has_avx2() else {_ONEDNN: "1"}
     if count == 1:
-        return [Allocation(list(cores), {})]
+        return [Allocation(list(cores), kernels)]
     # Workers need equally many replicas, and NCCL refuses two workers on one GPU.
     gpus_each = len(gpus) // count
     allocations = []
@@ -65,8 +67,16 @@ def allocate(
         if gpus:
             own_gpus = gpus[slot * gpus_each : (slot + 1) * gpus_each]
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(own_gpus)
-        allocations.append(Allocation(list(own), variables))
+        allocations.append(Allocation(list(own), variables | kernels))
     return allocations
+
+
+def _has_avx2() -> bool:
+    """oneDNN's kernels are faster with that, though TensorFlow chooses them only on newer CPUs."""
+    try:
+        return "avx2" in Path("/proc/cpuinfo").read_text().split()
+    except OSError:
+        return False
 
 
 def usable_cores() -> list[int]:

@@ -55,7 +55,7 @@ class OnShards(CallState):
         takes_shards = view is not None and view.is_tracing() and _takes_shards(optimizer, grads)
         results = []
         for grad, variable in zip(grads, variables, strict=True):
-            dealt = view.weights.find(grad) if takes_shards else None
+            dealt = view.weights.find(grad) if view and takes_shards else None
             part = None if dealt else execution.local_gradients([grad], is_summed=False)[0]
             partition = unwrapped(variable).shards.partition(replica)
             with contextlib.nullcontext() if view is None else view.internal():
@@ -84,6 +84,8 @@ class OnShards(CallState):
             return [v.shards if isinstance(v, ShardedWeight) else v for v in given]
 
         with contextlib.ExitStack() as stack:
+            updating = set(map(id, self._weights.values()))
+            stack.enter_context(setting(self.replica.state(Buffers), updating=updating))
             for variable, weight in weights.values():
                 shards, constraint = weight.shards, variable.constraint
                 constrain = constraint and functools.partial(self._constrain, shards, constraint)

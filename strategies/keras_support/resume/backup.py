@@ -250,7 +250,7 @@ def _sent_to_all(workers: Workers, root: int, path: str, copy: str) -> str:
             if not (data := workers.broadcast_arrays("backup", [data], root)[0]).size:
                 return path if is_root else copy
             if not is_root:
-                file.write(data)
+                file.write(data.data)
 
 
 def delete(callback: Callback) -> None:
