@@ -90,6 +90,8 @@ class OptimizerStep:
             return passengers.totals
 
         view = current_view()
+        if len(self.plan.windows) == 1 and not self.replica.mode.updating:
+            phases.keep_backward_order(self.replica, grads)
         # Compression would round what travels with the gradients.
         carries = self.plan.takes_passengers and not self.replica.communicator.workers.compression
         if view is not None and may_defer and view.may_defer and view.is_tracing() and carries:

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from strategies.cluster.devices import is_gpu
 from strategies.replicas.context import ReplicaContext
-from strategies.runtime import cores
+from strategies.runtime import cores, graphs
 
 
 def after(values: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
@@ -34,6 +34,29 @@ def next_phase(
     """
     in_phases = replica.communicator.workers.size > 1 and has_one_thread(replica)
     return after(values) if in_phases else contextlib.nullcontext()
+
+
+def keep_backward_order(replica: ReplicaContext, gradients: Sequence[Any]) -> None:
+    """Makes each exchange of a backward pass wait for the costly operations traced before it.
+
+    A kernel's gradient is not needed by the next batch norm's exchange. With one compute thread,
+    one worker would otherwise compute it before that exchange, and another after.
+    """
+    if tf.executing_eagerly() or replica.communicator.workers.size == 1:
+        return
+    if not has_one_thread(replica):
+        return
+    graph = tf.compat.v1.get_default_graph()
+    needed, awaited = set[tf.Operation](), set[tf.Operation]()
+    graphs.add_ancestors(needed, graphs.producers(gradients, graph))
+    pending: list[tf.Operation] = []
+    for op in graph.get_operations():
+        if op in needed and ("MatMul" in op.type or "Backprop" in op.type):
+            pending.append(op)
+        elif op in needed and op.type == "PyFunc":
+            graphs.add_ancestors(awaited, [op])
+            op._add_control_inputs([each for each in pending if each not in awaited])
+            pending.clear()
 
 
 def has_one_thread(replica: ReplicaContext) -> bool:

@@ -51,7 +51,7 @@ def in_turn(replica: ReplicaContext, windows: Sequence[Sequence[Any]]) -> Iterat
     start = 0
     for gradients in windows:
         graphs.add_ancestors(needed, filter(graphs.may_have_effect, graph.get_operations()[start:]))
-        own = graphs.add_ancestors(needed, _sources(gradients, graph))
+        own = graphs.add_ancestors(needed, graphs.producers(gradients, graph))
         if len(finished) >= ahead:
             _delay(own, until=finished[-ahead])
         start = graph.num_operations()
@@ -61,12 +61,6 @@ def in_turn(replica: ReplicaContext, windows: Sequence[Sequence[Any]]) -> Iterat
 
 def _limit(replica: ReplicaContext) -> int:
     return max(_WINDOW_BYTES, replica.communicator.bytes_per_pack)
-
-
-def _sources(gradients: Sequence[Any], graph: tf.Graph) -> list[tf.Operation]:
-    """Returns the operations that yield gradients. A branch cannot delay those from outside it."""
-    tensors = tf.nest.flatten(gradients, expand_composites=True)
-    return [t.op for t in tensors if tf.is_symbolic_tensor(t) and t.graph is graph]
 
 
 def _delay(operations: Sequence[tf.Operation], until: tf.Operation) -> None:

@@ -1,5 +1,6 @@
 """Adds the operations that run on each replica's local tensors."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -11,9 +12,10 @@ from strategies.partitioning.pending_sums import needs_exchange
 from strategies.partitioning.plan import Plan
 from strategies.partitioning.view import GlobalView
 from strategies.placement import Partial, Partition, Replicate, Shard
-from strategies.placement.partition import zero_unless
+from strategies.placement.partition import length, zero_unless
 from strategies.replicas.gradients import is_recorded, record_operation
 from strategies.runtime.graphs import Rewired
+from tfdist_values import _tf
 
 # Adds the operation that the step has asked for, with these inputs.
 Create: TypeAlias = Callable[[Sequence[tf.Tensor]], tf.Operation]
@@ -161,10 +163,24 @@ class ShardedOperations:
         if split.build is not None:
             return [split.build(local(0))]
         inputs = [local(i) for i in range(len(op.inputs))]
-        has_weights = op.type in _COSTLY and any(view.lineage(t).again for t in inputs)
-        if has_weights and any(map(is_recorded, inputs)):
-            return view.weights.record_use(create(inputs))
-        return record_operation(create(inputs)).outputs
+        if op.type == "BatchMatMulV2" and inputs[1].shape.rank == 2 and not op.get_attr("adj_x"):
+            return [self._as_one_product(*inputs, op.get_attr("adj_y"))]
+        return self._recorded(create(inputs))
+
+    def _recorded(self, op: tf.Operation) -> Sequence[tf.Tensor]:
+        has_weights = op.type in _COSTLY and any(self._view.lineage(t).again for t in op.inputs)
+        if has_weights and any(map(is_recorded, op.inputs)):
+            return self._view.weights.record_use(op)
+        return record_operation(op).outputs
+
+    def _as_one_product(self, rows: tf.Tensor, matrix: tf.Tensor, adjoint: bool) -> tf.Tensor:
+        """Joins the batch axes, or the matrix would get a gradient for each, to be summed."""
+        *batch, width = (length(rows, axis) for axis in range(rows.shape.rank))
+        flat = tf.reshape(rows, [math.prod(batch), width])
+        matrix = tf.math.conj(matrix) if adjoint and matrix.dtype.is_complex else matrix
+        with _tf.record.stop_recording():
+            product = tf.raw_ops.MatMul(a=flat, b=matrix, transpose_b=adjoint)
+        return tf.reshape(self._recorded(product.op)[0], [*batch, length(product, 1)])
 
     def _result(self, local: tf.Tensor, split: rules.Split, query: rules.Query) -> GlobalTensor:
         partition = query.partition

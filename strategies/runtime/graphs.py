@@ -31,6 +31,8 @@ class Guard(Protocol):
 
 # Called before any function executes, with or without collectives.
 before_execution: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# Called with the captured tensors of a function that has no collectives, before it executes.
+before_local_call: set[Callable[[Sequence[tf.Tensor]], None]] = set()
 
 
 def _enclosing_graphs() -> Iterator[Any]:
@@ -103,6 +105,12 @@ def nbytes(value: Any) -> int:
 def needs(op: tf.Operation) -> list[tf.Operation]:
     """The operations that `op` has an edge from."""
     return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+
+
+def producers(values: Sequence[Any], graph: tf.Graph) -> list[tf.Operation]:
+    """Returns the operations of a graph that yield values, but none from outside that graph."""
+    tensors = tf.nest.flatten(values, expand_composites=True)
+    return [t.op for t in tensors if tf.is_symbolic_tensor(t) and t.graph is graph]
 
 
 def add_ancestors(known: set[tf.Operation], ops: Iterable[tf.Operation]) -> list[tf.Operation]:

@@ -54,6 +54,8 @@ def _call_guarded(original: Wrapper, function: Any, *args: Any, **kwargs: Any) -
         if not eager:
             graphs.on_each_call(callback)
     if guards is None:
+        for observe in graphs.before_local_call if eager else ():
+            observe(function.captured_inputs)
         return original(function, *args, **kwargs)
     function = xla.in_parts(function)
     if not eager:

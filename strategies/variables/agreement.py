@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from strategies.collectives.host import Workers
+from strategies.variables import large
 from strategies.variables.sharded import ShardedVariable
 from strategies.variables.sharded_weight import ShardedWeight
 from tfdist_values import MirroredVariable, _tf
@@ -19,7 +20,7 @@ _SHARDED = (ShardedVariable, ShardedWeight)
 _ROUNDING = 1e-5
 _SMALL_BYTES = 64 << 10
 _CALLS_BETWEEN_VOTES = 64
-_TIME_FOR_EACH_CHECK = 200
+_SKIPPED = -1
 
 
 def _array(variable: MirroredVariable) -> np.ndarray:
@@ -73,21 +74,32 @@ def synchronize(
         The position of each that differed by more than rounding, and a worker where it did.
     """
     with _tf.record.stop_recording():
-        own = np.array([digest(variable) for variable in variables], np.uint32).tobytes()
-        rows = workers.gather_bytes("the comparison of variables", own)
-        if len(set(map(len, rows))) > 1:
-            counts = ", ".join(f"worker {w} has {len(row) // 4}" for w, row in enumerate(rows))
-            raise ValueError(
-                f"The workers have different numbers of variables: {counts}. Every worker must "
-                "build the same model and the same optimizer."
-            )
-        digests = np.array([np.frombuffer(row, np.uint32) for row in rows])
+        digests = _digests(workers, variables, list(map(large.is_unchanged, variables)))
+        is_skipped = digests == _SKIPPED
+        if (is_skipped != is_skipped[0]).any():  # Only some of the workers have used one.
+            digests = _digests(workers, variables, is_skipped.all(axis=0).tolist())
         different = np.flatnonzero((digests != digests[root]).any(axis=0)).tolist()
         if not different:
             return []
         mine = bytes(take_from(workers, [variables[position] for position in different], root))
     by_worker = np.array(list(map(list, workers.gather_bytes("the different variables", mine))))
     return [(p, int(c.argmax())) for p, c in zip(different, by_worker.T, strict=True) if c.any()]
+
+
+def _digests(workers: Workers, variables: Sequence[Any], skipped: Sequence[bool]) -> np.ndarray:
+    """Returns a row of digests for each worker."""
+    pairs = zip(variables, skipped, strict=True)
+    own = np.array(
+        [_SKIPPED if skips else large.watched(v, digest) for v, skips in pairs], np.int64
+    )
+    rows = workers.gather_bytes("the comparison of variables", own.tobytes())
+    if len(set(map(len, rows))) > 1:
+        counts = ", ".join(f"worker {w} has {len(row) // 8}" for w, row in enumerate(rows))
+        raise ValueError(
+            f"The workers have different numbers of variables: {counts}. Every worker must "
+            "build the same model and the same optimizer."
+        )
+    return np.array([np.frombuffer(row, np.int64) for row in rows])
 
 
 class DriftCheck:
@@ -119,7 +131,7 @@ class DriftCheck:
         names, variables = zip(*self._variables, strict=True)
         start = time.monotonic()
         different = synchronize(self._workers, variables)
-        self._due = start + _TIME_FOR_EACH_CHECK * (time.monotonic() - start)
+        self._due = start + large.TIME_FOR_EACH_CHECK * (time.monotonic() - start)
         if different:
             position, worker = different[0]
             raise ValueError(

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import time
+from unittest import mock
 
 import keras
 import numpy as np
@@ -23,6 +24,7 @@ from cases.keras_cases import (
     train,
 )
 from partitioning.view_harness import warnings
+from strategies.variables import agreement
 
 Lambda = keras.callbacks.LambdaCallback
 
@@ -288,3 +290,29 @@ def case_drift_in_a_custom_loop(strategy):
                 step()
         if last:
             assert np.ptp(strategy.all_gather_object(flat([weight]))) == 0
+
+
+def case_a_large_table_is_compared_only_after_other_code_has_used_it(strategy):
+    def build():
+        table = keras.layers.Embedding(1 << 20, 1)
+        return keras.Sequential([keras.Input((1,), dtype="int32"), table, keras.layers.Flatten()])
+
+    model, ids = compiled(strategy, build), np.arange(12)[:, None]
+    table, passes = model.weights[0].value, []
+    double = tf.function(lambda: table.assign(2 * table))
+    double()
+
+    def edit(epoch, logs):
+        passes.append(sum(call.args[0] is table for call in digest.call_args_list))
+        if getattr(strategy, "is_chief", True) and epoch in (2, 4):
+            double() if epoch == 2 else table.assign_add(tf.ones(table.shape))
+
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=edit)]
+    with (
+        mock.patch("strategies.variables.agreement.digest", wraps=agreement.digest) as digest,
+        mock.patch("strategies.variables.large.TIME_FOR_EACH_CHECK", 1e9),
+    ):
+        result = train(model, ids, ids / 12, epochs=6, callbacks=callbacks)
+    if getattr(strategy, "num_workers", 1) > 1:
+        assert passes[1] == passes[2] < passes[3], passes
+    return result
