@@ -1,4 +1,4 @@
-"""Makes the tables and the plot of docs/performance.md.
+"""Makes the tables and the plots of docs/performance.md.
 
 python benchmarks/compare.py [--horovod PREFIX] [--torch PREFIX] [--rounds 3] [SECTION...]
 """
@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import message_counts
 import network
 import numpy as np
 import systems
+import whole_jobs
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 LABELS = {"16": "all-reduce, 16 MiB", "64": "all-reduce, 64 MiB"}
@@ -164,6 +166,28 @@ def memory(args: argparse.Namespace) -> str:
     return table([*names], [[peaks["memory:mlp*16"] for peaks in results.values()]])
 
 
+def sharded_steps(args: argparse.Namespace) -> str:
+    jobs = ["function:mlp:40", "function:embed*10:100", "function:embed*100:100"]
+    runs = runs_of({"Ours": "ours/mpi", "Ours, `shard_weights`": "weights/mpi"}, jobs)
+    if args.torch:
+        runs["PyTorch FSDP2"] = lambda: systems.run(f"torch/{args.torch}", ["fsdp:mlp:40"])
+    columns = [[*times.values(), "", ""] for times in in_turn(args.rounds, runs).values()]
+    labels = ("mlp", "embed, a million rows", "embed, ten million rows")
+    return table(["Step, ms", *runs], zip(labels, *columns, strict=False))
+
+
+def whole(args: argparse.Namespace) -> str:
+    return table(*whole_jobs.compare(args.torch, args.rounds, PAGE.with_name("whole-jobs.png")))
+
+
+def counts(_: argparse.Namespace) -> str:
+    return table(*message_counts.measured())
+
+
+def estimates(_: argparse.Namespace) -> str:
+    return table(*message_counts.estimated())
+
+
 def over_tcp(args: argparse.Namespace) -> str:
     choices = {
         "Buckets of 4 MiB": [f"--bytes-per-pack={4 << 20}"],
@@ -194,6 +218,7 @@ def hardware(_: argparse.Namespace) -> str:
 
 _IN_ORDER = (
     hardware,
+    whole,
     workers,
     without_onednn,
     one_host,
@@ -205,6 +230,9 @@ _IN_ORDER = (
     fit,
     backups,
     memory,
+    sharded_steps,
+    counts,
+    estimates,
     over_tcp,
 )
 SECTIONS = {section.__name__: section for section in _IN_ORDER}

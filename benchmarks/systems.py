@@ -19,15 +19,16 @@ ENVIRONMENT = {
     "BENCHMARK_CORES": json.dumps(sorted(os.sched_getaffinity(0))),
     "CUDA_VISIBLE_DEVICES": "",
     "TF_CPP_MIN_LOG_LEVEL": "3",
-    "TF_ENABLE_ONEDNN_OPTS": "1",  # TensorFlow's default depends on the processor.
+    "TF_ENABLE_ONEDNN_OPTS": "1",  # As `tfdist run` sets it, for every system alike.
 }
 
 
 def run(system: str, jobs: Sequence[str], *options: str, workers: int = 2) -> dict:
     """Returns each job's result.
 
-    `system` is alone or xla; ours, sharded or stock followed by /mpi, /tf_config, /collective or
-    /devices=N; or horovod or torch followed by a slash and the prefix of an environment with it.
+    `system` is alone or xla; ours, sharded, weights or stock followed by /mpi, /tf_config,
+    /collective or /devices=N; or horovod or torch followed by a slash and the prefix of an
+    environment with it.
     """
     name, _, how = system.partition("/")
     command = [sys.executable, WORKER, name, *jobs, *options]
@@ -48,6 +49,9 @@ def run(system: str, jobs: Sequence[str], *options: str, workers: int = 2) -> di
         return collect([([*launch, *command[1:]], settings)])
     if how.startswith("devices="):
         return collect([([*command, f"--{how}"], {})])
+    if name == "weights":  # That strategy's own settings of the allocator are part of its cost.
+        unset = [word for variable in allocator.SETTINGS for word in ("-u", variable)]
+        command = ["env", *unset, *command]
     if how not in ("tf_config", "collective"):
         return collect([([MPIEXEC, "-n", str(workers), *command], {})])
     transport = {"TFDIST_TRANSPORT": "collective" if how == "collective" else "mpi"}

@@ -7,6 +7,8 @@ from timing import MIB, RANK, ROWS, median_ms  # isort: skip  It must pin the pr
 
 import torch
 from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 
 def make_model(name):
@@ -25,9 +27,15 @@ def make_model(name):
     return model, torch.optim.Adam(model.parameters(), 1e-4, fused=True), x
 
 
-def training_step(name):
+def training_step(name, is_sharded):
     model, optimizer, x = make_model(name)
-    model = nn.parallel.DistributedDataParallel(model)
+    if is_sharded:
+        mesh = init_device_mesh("cpu", (2,))
+        for module in (*(layer for layer in model if list(layer.parameters())), model):
+            fully_shard(module, mesh=mesh)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-4, fused=True)
+    else:
+        model = nn.parallel.DistributedDataParallel(model)
 
     def step():
         optimizer.zero_grad()
@@ -38,11 +46,11 @@ def training_step(name):
 
 
 def measure(job):
-    _, what, count = job.split(":")
+    mode, what, count = job.split(":")
     if what[0].isdigit():
         value = torch.zeros(int(what) * MIB // 4)
         return median_ms(lambda: distributed.all_reduce(value), int(count))
-    return median_ms(training_step(what), int(count))
+    return median_ms(training_step(what, is_sharded=mode == "fsdp"), int(count))
 
 
 def main(address, *jobs):

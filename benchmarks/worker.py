@@ -82,6 +82,7 @@ def make_system(args):
         import strategies
 
         library, extra = strategies, {"shard_optimizer": args.system == "sharded"}
+        extra["shard_weights"] = args.system == "weights"
     if args.devices > 1:
         devices = [f"CPU:{i}" for i in range(args.devices)]
         return Strategy(library.MirroredStrategy(devices, **extra))
@@ -98,13 +99,14 @@ def transformer_block(x):
 
 
 def make_model(name):
-    """Returns a model, its optimizer, and one replica's input. NAME*N has N times the layers."""
+    """Returns a model, its optimizer, and one replica's input. NAME*N has N times the size."""
     kind, _, factor = name.partition("*")
     rng = np.random.default_rng(RANK)
     if kind == "embed":
-        stack = [keras.layers.Embedding(100_000, 64), keras.layers.GlobalAveragePooling1D()]
+        ids = 100_000 * int(factor or 1)
+        stack = [keras.layers.Embedding(ids, 64), keras.layers.GlobalAveragePooling1D()]
         model = keras.Sequential([keras.Input((32,), dtype="int32"), *stack, keras.layers.Dense(1)])
-        return model, keras.optimizers.SGD(0.01), rng.integers(0, 100_000, (ROWS, 32), "int32")
+        return model, keras.optimizers.SGD(0.01), rng.integers(0, ids, (ROWS, 32), "int32")
     if kind == "attention":
         inputs = outputs = keras.Input((32, 128))
         for _ in range(4):
@@ -139,6 +141,21 @@ def step_of(system, model, optimizer, x, eager=False):
 
     function = run if eager else tf.function(run, jit_compile=system.jit_compile)
     return lambda: function(x)
+
+
+def one_device_step(system, name):
+    """Returns a step under `strategy.function`, as sharded weights need."""
+    with system.scope():
+        model, optimizer, x = make_model(name)
+    rows = system.strategy.experimental_distribute_values_from_function(lambda _: tf.constant(x))
+
+    @system.strategy.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(model(x) - 0.5))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    return lambda: step(rows)
 
 
 def all_reduce(system, size, eager=False):
@@ -251,6 +268,8 @@ def measure(system, job):
         return backup_cost(system, what, int(count))
     if mode == "checks":
         return fault_checks_ms(system, what, int(count))
+    if mode == "function":
+        return median_ms(one_device_step(system, what), int(count))
     if mode == "first":
         return timed(training_step(system, what))
     if mode == "memory":
@@ -265,7 +284,9 @@ def measure(system, job):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("system", choices=["ours", "sharded", "stock", "horovod", "alone", "xla"])
+    parser.add_argument(
+        "system", choices=["ours", "sharded", "weights", "stock", "horovod", "alone", "xla"]
+    )
     parser.add_argument("jobs", nargs="+")
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--compression")

@@ -46,6 +46,13 @@ class ExamplesTest(parameterized.TestCase):
         first, last = (float(line.split()[-1]) for line in (lines[0], lines[-1]))
         self.assertGreater(last, 2 * first)
 
+    def test_recommender_trains_where_one_process_runs_out_of_memory(self):
+        script = EXAMPLES / "recommender.py", "--epochs", 2, "--limit", 900
+        first, last = map(float, self.tfdist("run", "-n", 2, *forked(*script)).split()[-2:])
+        self.assertLess(last, first)
+        alone = jobs.launch(["run", "-n", 1, *forked(*script)], deadline=240)
+        self.assertRegex(alone.stderr, "OOM|ResourceExhausted|MemoryError")
+
     def test_bench(self):
         report = json.loads(
             self.tfdist("bench", "-n", 2, "--sizes", "4,1M", "--seconds", 0.1, "--json")

@@ -48,7 +48,9 @@ class MpiTransport:
             raise self._error
 
     def sum(self, array: np.ndarray) -> np.ndarray:
-        if array.nbytes >= self.size * _RING_FROM_BYTES or array.itemsize <= 2:
+        # A ring takes two rounds for each rank, so among many it only pays for longer parts.
+        least = self.size * max(self.size // 8, 1) * _RING_FROM_BYTES
+        if array.nbytes >= least or array.itemsize <= 2:
             return ring.sum_on_ring(array, self.index, self.size, self._pass_on)
         return trees.all_reduce(array, np.add, self.index, self.size, self._swap)
 
