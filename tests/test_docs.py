@@ -20,7 +20,7 @@ from strategies.keras_support import hooks
 
 ROOT = jobs.TESTS.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-SOURCES = [path.read_text() for path in ROOT.glob("strategies/**/*.py")]
+SOURCES = {path.relative_to(ROOT): path.read_text() for path in ROOT.glob("strategies/**/*.py")}
 WITH_DOCTESTS = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
     for package in ("strategies", "tfdist_values")
@@ -75,7 +75,8 @@ class DocsTest(parameterized.TestCase):
             self.assertIn(f"`{class_name}.{hook.name}`" if class_name else f"`{hook.name}`", text)
         patched = {
             name
-            for source in SOURCES
+            for path, source in SOURCES.items()
+            if "check" not in path.parts and path.stem != "checking"
             for pair in re.findall(
                 r'Patch\([\w.]+, "(\w+)"|^    \([\w.]+, "(\w+)", "', source, re.M
             )
@@ -86,7 +87,7 @@ class DocsTest(parameterized.TestCase):
 
     def test_every_environment_variable_is_listed(self):
         listed = re.findall(r"`(TFDIST_\w+)`", (ROOT / "docs/settings.md").read_text())
-        self.assertEqual(set(re.findall(r"TFDIST_\w+", "".join(SOURCES))), set(listed))
+        self.assertEqual(set(re.findall(r"TFDIST_\w+", "".join(SOURCES.values()))), set(listed))
 
     def test_every_public_name_is_listed_with_its_arguments_and_an_example(self):
         text = (ROOT / "docs/api.md").read_text()

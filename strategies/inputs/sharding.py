@@ -1,7 +1,7 @@
 """The ways in which a worker's pipeline feeds its replicas.
 
-A feed's pipeline never ends: after the data come fillers, marked as such. A worker can then
-always take a step's input and learn from the others whether there is a step at all.
+A feed's pipeline never ends. After the data come fillers: empty batches that are marked as such. So
+a worker can always take a step's input, and learn from the others whether there is a step at all.
 """
 
 import abc
