@@ -24,8 +24,10 @@ def results(setup, name):
 
 
 class Keras2Test(parameterized.TestCase):
-    @parameterized.product(setup=SETUPS, name=CASES)
-    def test_one_device_result(self, setup, name):
+    @parameterized.named_parameters(
+        (f"{setup.partition(':')[0]}_{name}", setup, name) for setup in SETUPS for name in CASES
+    )
+    def test(self, setup, name):
         (expected,) = results("plain:1", name)
         for result in results(setup, name):
             jobs.assert_same(result, expected)

@@ -166,13 +166,13 @@ def case_maps_over_rows_in_memory_run_once(strategy):
 
     for number, make in enumerate(
         (
-            lambda parse: texts().shuffle(9, seed=1).map(parse).shuffle(9, seed=2).batch(6),
-            lambda parse: texts().filter(lambda text: text != "x").map(parse).batch(6),
-            lambda parse: Dataset.zip(texts().map(parse), Dataset.range(24)).map(tf.add).batch(6),
-            lambda parse: texts().enumerate().map(lambda i, text: i + parse(text)).batch(6),
+            lambda parse: texts().shuffle(9, seed=1).map(parse).shuffle(9, seed=2).batch(12),
+            lambda parse: texts().filter(lambda text: text != "x").map(parse).batch(12),
+            lambda parse: Dataset.zip(texts().map(parse), Dataset.range(24)).map(tf.add).batch(12),
+            lambda parse: texts().enumerate().map(lambda i, text: i + parse(text)).batch(12),
             lambda parse: Dataset.sample_from_datasets(
                 [texts().take(9).map(parse), texts().skip(9).map(parse)], seed=3
-            ).batch(6),
+            ).batch(12),
         )
     ):
         parse = Parser()

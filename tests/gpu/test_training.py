@@ -19,6 +19,7 @@ CASES = (
     "keras_cases.model_checkpoint",
     "partition_cases.random_layers_in_fit_evaluate_and_predict",
     "batch_cases.synchronized_norm_one_row_short",
+    "weight_cases.tied_frozen_and_adapted_weights",
 )
 on_the_stand_in = pytest.mark.skipif(not IS_STAND_IN, reason="Needs the stand-in GPU")
 

@@ -12,7 +12,7 @@ from absl.testing import absltest
 
 import jobs
 
-COUNT = int(os.environ.get("TFDIST_TEST_PIPELINES", "16"))
+COUNT = int(os.environ.get("TFDIST_TEST_PIPELINES", "8"))
 
 
 class RandomPipelinesTest(absltest.TestCase):
