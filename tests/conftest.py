@@ -42,8 +42,11 @@ def pytest_configure(config):
     tf.config.set_logical_device_configuration(
         cpu, [tf.config.LogicalDeviceConfiguration()] * VIRTUAL_CPUS
     )
-    if GPU_KIND == "stand-in":  # It has no XLA, which plain Keras would choose for any GPU.
+    if GPU_KIND == "stand-in":  # It has neither XLA nor cuDNN, which Keras chooses for any GPU.
         importlib.import_module("keras").Model._resolve_auto_jit_compile = lambda self: False
+        importlib.import_module("keras.src.backend.tensorflow.rnn")._is_gpu_available = lambda: (
+            False
+        )
     else:
         gpus = tf.config.list_physical_devices("GPU")[:1] if GPU_KIND else []
         tf.config.set_visible_devices(gpus, "GPU")

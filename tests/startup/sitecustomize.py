@@ -1,6 +1,7 @@
 """Shortens the start of the hundreds of Python processes that the tests run, by a third."""
 
 import gc
+import os
 import sys
 
 # Keras imports these if they are installed, for features that no test uses.
@@ -19,3 +20,10 @@ class HideFromKeras:
 
 sys.meta_path.insert(0, HideFromKeras)
 gc.set_threshold(100_000, 20, 20)
+
+if os.environ.get("TFDIST_TEST_GPU") == "stand-in":  # It has no cuDNN for recurrent layers.
+    import wrapt
+
+    @wrapt.when_imported("keras.src.backend.tensorflow.rnn")
+    def without_cudnn(module):
+        module._is_gpu_available = lambda: False
