@@ -15,7 +15,11 @@ SETTINGS = {
     "MALLOC_TOP_PAD_": (-2, 32 << 20),  # With 64 MiB, a thread's heaps would never shrink.
 }
 # Gathered weights come and go between blocks that stay, and would leave the heap full of holes.
-FOR_SHARDED_WEIGHTS = {**SETTINGS, "MALLOC_MMAP_THRESHOLD_": (-3, 1 << 20)}
+FOR_SHARDED_WEIGHTS = {
+    "MALLOC_MMAP_THRESHOLD_": (-3, 1 << 20),
+    "MALLOC_TRIM_THRESHOLD_": (-1, 4 << 20),
+    "MALLOC_TOP_PAD_": (-2, 1 << 20),
+}
 
 
 def tune(settings: dict[str, tuple[int, int]]) -> None:
