@@ -168,7 +168,8 @@ def memory(args: argparse.Namespace) -> str:
 
 def sharded_steps(args: argparse.Namespace) -> str:
     jobs = ["function:mlp:40", "function:embed*10:100", "function:embed*100:100"]
-    runs = runs_of({"Ours": "ours/mpi", "Ours, `shard_weights`": "weights/mpi"}, jobs)
+    runs = runs_of({"Ours": "ours/mpi"}, jobs[:2])
+    runs |= runs_of({"Ours, `shard_weights`": "weights/mpi"}, jobs)
     if args.torch:
         runs["PyTorch FSDP2"] = lambda: systems.run(f"torch/{args.torch}", ["fsdp:mlp:40"])
     columns = [[*times.values(), "", ""] for times in in_turn(args.rounds, runs).values()]

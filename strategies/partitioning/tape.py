@@ -1,5 +1,6 @@
 """Gradients in the global view. A tape records local tensors, and never their placeholders."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,14 +53,34 @@ def gradient(
         starts = [_start(view, *pair, scale) for pair in zip(terms, weights, strict=True)]
     targets, seeds = ([start[i] for start in starts if start] for i in (0, 1))
     with view.setting(scope=Scope.INTERNAL, gradient_scale=scale):
-        reads = list(map(view.weights.reads, _leaves(sources)))
-        asked = [_recorded(view, sources), reads] if any(reads) else _recorded(view, sources)
-        found = original(self, targets, asked, seeds, *args, **kwargs)
-        found, of_reads = found if any(reads) else (found, reads)
-        view.weights.end_backward_pass()
-        triples = zip(_leaves(sources), _leaves(found, like=sources), of_reads, strict=True)
-        results = [_of_source(view, source, part, scale, own) for source, part, own in triples]
+        differentiate = functools.partial(original, self, targets, output_gradients=seeds)
+        if any(map(view.weights.reads, _leaves(sources))):
+            pairs = _with_shards(view, differentiate, _leaves(sources), *args, **kwargs)
+        else:
+            found = original(self, targets, _recorded(view, sources), seeds, *args, **kwargs)
+            pairs = [(part, []) for part in _leaves(found, like=sources)]
+        results = [
+            _of_source(view, source, part, scale, of_reads)
+            for source, (part, of_reads) in zip(_leaves(sources), pairs, strict=True)
+        ]
     return tf.nest.pack_sequence_as(sources, results)
+
+
+def _with_shards(
+    view: GlobalView, differentiate: Any, sources: list[Any], unconnected_gradients: Any = "none"
+) -> list[tuple[Any, list[Any]]]:
+    """Returns each source's gradient, and for a sharded weight those of its shard's reads."""
+    recorded, reads = _recorded(view, sources), list(map(view.weights.reads, sources))
+    # Zeros from the tape would make a table's sparse gradient dense.
+    parts, of_reads = differentiate(sources=[recorded, reads])
+    view.weights.end_backward_pass()
+    if tf.UnconnectedGradients(unconnected_gradients) is tf.UnconnectedGradients.ZERO:
+        for i, source in enumerate(recorded):
+            if parts[i] is None and not reads[i]:
+                parts[i] = tf.zeros_like(source)
+            elif parts[i] is None and all(each is None for each in of_reads[i]):
+                of_reads[i] = [tf.zeros_like(reads[i][0])]
+    return list(zip(parts, of_reads, strict=True))
 
 
 def _leaves(structure: Any, like: Any = None) -> list[Any]:

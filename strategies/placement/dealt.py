@@ -133,8 +133,9 @@ class Dealt(Partition):
         ids = self.layout.row_ids(part.indices)
         by_owner, name = self._by_owner(ids), f"the sparse gradient of {self._name}"
         rows = tf.reshape(part.values, [-1, *self.layout.row_shape])
-        values, _ = scatter.send_parts(self.replica, by_owner(rows), 0, name)
         own, _ = scatter.send_parts(self.replica, by_owner(ids), 0, name)
+        lengths = tf.stack([tf.size(part) for part in by_owner(ids)])
+        values = scatter.all_to_all(self.replica, tf.concat(by_owner(rows), 0), 0, 0, lengths, name)
         shape = tf.constant(self.layout.shard_shape, tf.int64)
         return tf.IndexedSlices(values, own // self.layout.count, shape)
 

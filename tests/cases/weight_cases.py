@@ -174,3 +174,21 @@ def case_a_lone_read_or_save_is_refused(strategy):
                 alone()
         strategy.barrier()
     assert not os.listdir(os.environ["CASE_DIR"])
+
+
+def case_a_penalty_on_the_gradients_of_a_table_and_a_kernel(strategy):
+    sharded = sharding(strategy)
+    with sharded.scope():
+        weights = [
+            tf.Variable(tf.sin(tf.reshape(tf.range(n * 4.0), [n, 4]))) for n in (WORDS, 4, 3)
+        ]
+
+    def step(ids):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                loss = tf.reduce_sum(tf.sin(tf.gather(weights[0], ids) @ weights[1]))
+            slopes = inner.gradient(loss, weights, unconnected_gradients="zero")
+            penalty = tf.add_n([tf.reduce_sum(tf.sin(tf.convert_to_tensor(g))) for g in slopes])
+        return list(map(tf.convert_to_tensor, outer.gradient(penalty, weights[:2])))
+
+    return {"gradients": flat(getattr(sharded, "function", tf.function)(step)(words(7)[0]))}
