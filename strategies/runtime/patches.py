@@ -53,9 +53,9 @@ def _call_guarded(original: Wrapper, function: Any, *args: Any, **kwargs: Any) -
         callback(function)
         if not eager:
             graphs.on_each_call(callback)
+    for observe in graphs.before_local_call if eager and not guards else ():
+        observe(function.captured_inputs)
     if guards is None:
-        for observe in graphs.before_local_call if eager else ():
-            observe(function.captured_inputs)
         return original(function, *args, **kwargs)
     function = xla.in_parts(function)
     if not eager:
