@@ -39,7 +39,7 @@ def losses(stock_devices: int = 0) -> list[float]:
         model.compile(keras.optimizers.SGD(0.2), "sparse_categorical_crossentropy")
     found = []
 
-    def evaluate(*_: object) -> None:
+    def evaluate(batch: int, logs: object) -> None:
         guesses = model(x[-300:], training=False)
         found.append(
             float(np.mean(keras.losses.sparse_categorical_crossentropy(y[-300:], guesses)))

@@ -82,7 +82,7 @@ def main() -> None:
             model.compile("sgd", "mse")
         x = np.ones((3 * 32, 1024), "float32")
         mark = keras.callbacks.LambdaCallback(
-            on_train_batch_begin=lambda *_: marks.append(len(rounds))
+            on_train_batch_begin=lambda batch, logs: marks.append(len(rounds))
         )
         model.fit(x, x, batch_size=32, verbose=0, callbacks=[mark])
     own = [tally(rounds[: marks[0]]), tally(rounds[marks[1] : marks[2]])]
