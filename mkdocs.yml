@@ -18,6 +18,7 @@ plugins:
       handlers:
         python:
           options:
+            docstring_section_style: list
             heading_level: 3
             members: false
             merge_init_into_class: true
