@@ -37,7 +37,7 @@ docs: $(VENV)/.has-dev
 # KerasHub does not import on Keras 3.16, so it gets an older one beside the environment's.
 test-models: $(VENV)/.has-dev
 	$(BIN)/pip install -q --upgrade --target $(VENV)-models --no-deps 'keras==3.15.*' keras-hub
-	$(BIN)/pip install -q huggingface_hub kagglehub regex safetensors tokenizers
+	$(BIN)/pip install -q huggingface_hub kagglehub regex safetensors sentencepiece tokenizers
 	PYTHONPATH=$(VENV)-models $(BIN)/python -m pytest -s --timeout 0 tests/models/compare_models.py
 
 lint: $(VENV)/.has-dev
