@@ -125,7 +125,7 @@ def main() -> None:
 
     gap = np.abs(weights - fit(tf.distribute.get_strategy(), [])).max()
     print(f"{sizes.count('2')} steps on two workers and {sizes.count('1')} on one, for 40 in all")
-    print(f"The weights are within {gap:.1e} of an undisturbed run's on one device")
+    print(f"The weights are within {gap:.1e} of an uninterrupted run's on one device")
     if "2" not in sizes or sizes[-1] != "1" or gap > 1e-5:
         sys.exit("The job did not go on as it should.")
 
