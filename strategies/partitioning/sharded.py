@@ -164,7 +164,7 @@ class ShardedOperations:
             return [split.build(local(0))]
         inputs = [local(i) for i in range(len(op.inputs))]
         if op.type == "BatchMatMulV2" and inputs[1].shape.rank == 2 and not op.get_attr("adj_x"):
-            return [self._as_one_product(*inputs, op.get_attr("adj_y"))]
+            return [self._as_one_product(inputs[0], inputs[1], op.get_attr("adj_y"))]
         return self._recorded(create(inputs))
 
     def _recorded(self, op: tf.Operation) -> Sequence[tf.Tensor]:
