@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from strategies.runtime import allocator, graphs
+from strategies.transport import buffers
+from tfdist_values import _tf
+
 _DIFFERENT = "The replicas reduce different shapes:"
 _ELEMENTWISE = {
     "SUM": (np.add, tf.add),
@@ -40,7 +44,7 @@ class Rule(NamedTuple):
             with tf.control_dependencies([] if check is None else [check]):
                 return tf.identity(parts[0])
         if self.kind in ("SUM", "SCATTER"):
-            return tf.raw_ops.AddN(inputs=parts)
+            return _add(parts)
         # Stacking refuses different shapes, which the binary operation would broadcast.
         result, *rest = tf.unstack(tf.stack(parts), len(parts))
         for part in rest:
@@ -75,6 +79,25 @@ class Rule(NamedTuple):
         if self.kind != "CONCAT" or shape.rank is None:
             return shape
         return tf.TensorShape(self.shared_shape(shape))
+
+
+def _add(parts: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Sums tensors. A large eager sum goes into pooled memory, as fresh pages cost more than it."""
+    is_large = tf.executing_eagerly() and graphs.nbytes(parts[0]) >= allocator.MAPPED_FROM_BYTES
+    is_plain = is_large and all(
+        _is_on_host(part) and part.shape == parts[0].shape for part in parts
+    )
+    if not is_plain or _tf.record.could_possibly_record():
+        return tf.raw_ops.AddN(inputs=parts)
+    first, *rest = (part._numpy() for part in parts)
+    total = buffers.take(first.size, first.dtype).reshape(first.shape)
+    for part in rest:
+        first = buffers.add(first, part, out=total)
+    return buffers.as_tensor(total)
+
+
+def _is_on_host(tensor: tf.Tensor) -> bool:
+    return tensor.dtype in (tf.float32, tf.float64) and "CPU" in tensor.backing_device
 
 
 SUM, FIRST, CONCAT, SAME_SHAPES = map(Rule, ("SUM", "FIRST", "CONCAT", "SAME_SHAPES"))

@@ -67,9 +67,11 @@ class Scheduler:
                 pass
         for thread in threads:
             thread.join()
+        # This object is in a reference cycle, which would hold the results until a collection.
+        results, self._values = self._values, []
         if self._error is not None:
             raise self._error
-        return self._values
+        return results
 
     def _advance(self) -> bool:
         """Runs replicas until none can go on. Returns whether any waits at a sync point."""
