@@ -26,6 +26,8 @@ class DistributedDataset(tf.distribute.DistributedDataset):
     """Yields each step's input for this worker's replicas."""
 
     _prefetches_to_gpus = _is_uncut = False
+    # Only for a pipeline in which making an iterator changes nothing, as it would a shuffle's seed.
+    _opens_on_first_use = False
 
     def __init__(
         self,

@@ -32,7 +32,12 @@ class DistributedIterator(
     _python_is_ending = staticmethod(sys.is_finalizing)  # By then, a module's names may be None.
 
     def __init__(self, feed: Feed, iterators: Sequence[Any], serial: tf.Tensor) -> None:
-        self._feed, self._iterators, self._serial = feed, tuple(iterators), serial
+        self._feed, self._serial = feed, serial
+        self._opened: Callable[[], tuple[Any, ...]] = lambda: tuple(iterators)
+
+    @property
+    def _iterators(self) -> tuple[Any, ...]:
+        return self._opened()
 
     @classmethod
     def of(cls, owner: Any, name: str, route: Route) -> "DistributedIterator":
@@ -46,7 +51,10 @@ class DistributedIterator(
 
     def _read_from(self, name: str, route: Route) -> None:
         self._feed, self._cursor, self._route = route.feed, route.cursor, name
-        self._iterators = tuple(self._owner._iterators(route))
+        owner = self._owner
+        self._opened = functools.cache(lambda: tuple(owner._iterators(route)))
+        if not owner._opens_on_first_use:
+            self._opened()
         pipeline = self._owner._pipeline if route.cursor is None else route.cursor.pipeline
         self._serial = tf.convert_to_tensor(pipeline.serial, tf.int64)
         if route.cursor is not None:

@@ -123,6 +123,30 @@ class UpdateTest(parameterized.TestCase):
         self.assertIn("ResourceScatterUpdate", {op.type for op in graph.get_operations()})
         self.assertNotIn(tf.TensorShape([LARGE, 2]), shapes)
 
+    @parameterized.parameters("Adagrad", "SGD")
+    def test_many_repeated_rows_of_any_number(self, name):
+        def table_after_steps(strategy):
+            rng = np.random.default_rng(0)
+            with strategy.scope():
+                table = keras.Variable(rng.normal(size=(LARGE, 4)), dtype="float32")
+                optimizer = getattr(keras.optimizers, name)(0.1)
+                optimizer.build([table])
+
+            def apply(ids):
+                context = tf.distribute.get_replica_context()
+                own = ids[context.replica_id_in_sync_group :: context.num_replicas_in_sync]
+                values = tf.sin(tf.cast(own, tf.float32)[:, None] + tf.range(4.0))
+                optimizer.apply([tf.IndexedSlices(values, own, tf.constant([LARGE, 4]))], [table])
+
+            step = tf.function(lambda ids: strategy.run(apply, (ids,)))
+            step = step.get_concrete_function(tf.TensorSpec([None], tf.int32))
+            for count in (0, 1, 256, 257, 3000):
+                step(tf.constant(-rng.zipf(1.3, count) % LARGE, tf.int32))
+            return {str(i): v.numpy() for i, v in enumerate([table, *optimizer.variables])}
+
+        expected = table_after_steps(tf.distribute.get_strategy())
+        jobs.assert_same(table_after_steps(jobs.mirrored(2)), expected)
+
     def test_eagerly(self):
         self.check("AdamW", eager=True)
 

@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+
 from strategies.collectives.flags import Flags
 from strategies.inputs import dataset as inputs
 from strategies.keras_support.fit import alone, py_dataset
@@ -40,6 +42,8 @@ def create(original: Wrapper, self: Any, *args: Any, **kwargs: Any) -> None:
         dataset = (shared._uncut() or shared) if is_divided else shared
         is_read_eagerly = is_divided and self.steps_per_execution == 1
         self._distributed_dataset = dataset._with_gpu_prefetch(is_read_eagerly)
+        # After each epoch Keras makes an iterator that it seldom reads, which takes 40 ms or so.
+        self._distributed_dataset._opens_on_first_use = type(adapter) is ArrayDataAdapter
     if shared._feed.workers.size > 1:
         # Weakly, as a cycle would keep its pipeline running until the next collection.
         epochs, flags = weakref.ref(self), shared._feed.workers.flags

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from strategies.keras_support.scope import is_keras
+from strategies.optimization import rows
 from strategies.runtime import xla
 
 # Their rules treat each element by itself. A subclass may not.
@@ -160,8 +161,8 @@ class _Value(keras.Variable):
 
 _WRITES = {
     "assign": (lambda old, new: new, tf.tensor_scatter_nd_update),
-    "assign_add": (tf.add, tf.tensor_scatter_nd_add),
-    "assign_sub": (tf.subtract, tf.tensor_scatter_nd_sub),
+    "assign_add": (tf.add, rows.add),
+    "assign_sub": (tf.subtract, lambda old, indices, values: rows.add(old, indices, -values)),
 }
 
 
