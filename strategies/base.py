@@ -21,6 +21,7 @@ from strategies.replicas.context import in_run
 from strategies.replicas.count import Conversions, ReplicaCount
 from strategies.replicas.cross_replica import Axis
 from strategies.runtime import allocator, patches, signals
+from strategies.transport import buffers
 from strategies.variables import loaded_functions
 from tfdist_values import _tf
 
@@ -63,6 +64,8 @@ class SynchronousStrategy(tf.distribute.Strategy):
         communicator = Communicator(local, members, workers, algorithm, bytes_per_pack)
         if workers.size > 1 or (len(local) > 1 and not all(map(device_names.is_gpu, local))):
             allocator.tune(allocator.FOR_SHARDED_WEIGHTS if shard_weights else allocator.SETTINGS)
+            if shard_weights:
+                buffers.keep_small()
         self._shard_weights = shard_weights and communicator.num_replicas > 1
         if self._shard_weights:
             keras_support.install_for_sharding()

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from strategies.cluster import gpus
+from strategies.runtime import cores
 from strategies.runtime.unwrapping import unwrapped
 from tfdist_values import _tf
 
@@ -169,3 +170,21 @@ def _in_full(name: str, host: str) -> str:
         return ""
     spec = spec.replace(device_type=spec.device_type.upper(), device_index=spec.device_index or 0)
     return str(tf.DeviceSpec.from_string(host).make_merged_spec(spec).to_string())
+
+
+def has_one_thread(device: str) -> bool:
+    """Returns whether a device runs one operation at a time, and so computes in no exchange."""
+    asked = tf.config.threading.get_inter_op_parallelism_threads()
+    return not is_gpu(device) and _threads(asked, "TF_NUM_INTEROP_THREADS") == 1
+
+
+def has_one_core(device: str) -> bool:
+    """Returns whether a device has been given no more than one core's time to compute in."""
+    asked = tf.config.threading.get_intra_op_parallelism_threads()
+    is_one = not is_gpu(device) and _threads(asked, "TF_NUM_INTRAOP_THREADS") == 1
+    return is_one or has_one_thread(device)
+
+
+def _threads(asked: int, variable: str) -> int:
+    value = os.environ.get(variable, "")
+    return asked or (value.isdigit() and int(value)) or len(cores.usable())

@@ -17,7 +17,7 @@ from strategies.collectives.flags import Flags
 from strategies.collectives.host_sequence import sequence_of
 from strategies.collectives.rules import Rule
 from strategies.health.rollback import Rollback
-from strategies.runtime import graphs
+from strategies.runtime import allocator, graphs
 from strategies.transport.base import Transport
 from strategies.transport.buffers import as_tensor
 from strategies.transport.process_group import ProcessGroup
@@ -121,6 +121,7 @@ class Workers:
         """Calls a function that makes exchanges. In a graph such calls keep program order."""
 
         def call(*values: Any) -> Sequence[np.ndarray]:
+            allocator.trim_if_due()
             arrays = [np.asarray(v, object if isinstance(v, bytes) else None) for v in values]
             with tf.profiler.experimental.Trace(f"tfdist {name}"):
                 return function(arrays)

@@ -6,15 +6,14 @@ up. So such a worker finishes each phase of a step before it starts the next.
 """
 
 import contextlib
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from strategies.cluster.devices import is_gpu
+from strategies.cluster.devices import has_one_thread
 from strategies.replicas.context import ReplicaContext
-from strategies.runtime import cores, graphs
+from strategies.runtime import graphs
 
 
 def after(values: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
@@ -32,7 +31,7 @@ def next_phase(
     It could not overlap computing with an exchange anyway, and a fixed order keeps the workers in
     step.
     """
-    in_phases = replica.communicator.workers.size > 1 and has_one_thread(replica)
+    in_phases = replica.communicator.workers.size > 1 and has_one_thread(replica.device)
     return after(values) if in_phases else contextlib.nullcontext()
 
 
@@ -44,7 +43,7 @@ def keep_backward_order(replica: ReplicaContext, gradients: Sequence[Any]) -> No
     """
     if tf.executing_eagerly() or replica.communicator.workers.size == 1:
         return
-    if not has_one_thread(replica):
+    if not has_one_thread(replica.device):
         return
     graph = tf.compat.v1.get_default_graph()
     needed, awaited = set[tf.Operation](), set[tf.Operation]()
@@ -57,14 +56,3 @@ def keep_backward_order(replica: ReplicaContext, gradients: Sequence[Any]) -> No
             graphs.add_ancestors(awaited, [op])
             op._add_control_inputs([each for each in pending if each not in awaited])
             pending.clear()
-
-
-def has_one_thread(replica: ReplicaContext) -> bool:
-    """Whether the replica can only run one operation at a time."""
-    return not is_gpu(replica.device) and _inter_op_threads() == 1
-
-
-def _inter_op_threads() -> int:
-    asked = tf.config.threading.get_inter_op_parallelism_threads()
-    variable = os.environ.get("TF_NUM_INTEROP_THREADS", "")
-    return asked or (variable.isdigit() and int(variable)) or len(cores.usable())

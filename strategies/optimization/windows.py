@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies.optimization import phases
+from strategies.cluster.devices import has_one_thread
 from strategies.replicas.context import ReplicaContext
 from strategies.runtime import graphs
 
@@ -45,7 +45,7 @@ def in_turn(replica: ReplicaContext, windows: Sequence[Sequence[Any]]) -> Iterat
         return
     graph = tf.compat.v1.get_default_graph()
     # With a second thread, one window is computed while the one before it travels.
-    ahead = 1 if phases.has_one_thread(replica) else 2
+    ahead = 1 if has_one_thread(replica.device) else 2
     needed: set[tf.Operation] = set()
     finished: list[tf.Operation] = []
     start = 0

@@ -1,21 +1,20 @@
 """Adds the operations that run on each replica's local tensors."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from strategies.partitioning import linearity, rules, sizes
+from strategies.partitioning import kernels, linearity, rules, sizes
 from strategies.partitioning.global_tensor import Formula, GlobalTensor, Origin
 from strategies.partitioning.pending_sums import needs_exchange
 from strategies.partitioning.plan import Plan
 from strategies.partitioning.view import GlobalView
+from strategies.partitioning.weights import COSTLY
 from strategies.placement import Partial, Partition, Replicate, Shard
-from strategies.placement.partition import length, zero_unless
+from strategies.placement.partition import zero_unless
 from strategies.replicas.gradients import is_recorded, record_operation
 from strategies.runtime.graphs import Rewired
-from tfdist_values import _tf
 
 # Adds the operation that the step has asked for, with these inputs.
 Create: TypeAlias = Callable[[Sequence[tf.Tensor]], tf.Operation]
@@ -23,12 +22,6 @@ Create: TypeAlias = Callable[[Sequence[tf.Tensor]], tf.Operation]
 _EXTREMES = {"Max": "MAX", "Any": "MAX", "Min": "MIN", "All": "MIN"}
 # By the position of the input of which they treat each element by itself.
 _STATEFUL = {"CheckNumerics": 0, "LookupTableFindV2": 1, "ResourceGather": 1}
-# The operations that take most of a step's time, by the position of their activations.
-_COSTLY = {
-    **dict.fromkeys(("BatchMatMulV2", "BatchMatMulV3", "Einsum", "MatMul"), 0),
-    **dict.fromkeys(("Conv2D", "Conv3D", "DepthwiseConv2dNative"), 0),
-    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), 2),
-}
 # A smaller random tensor may be a filter, which would only have to be gathered again. So is the
 # product with a total, such as the tokens that all replicas have dispatched to an expert.
 _LEAST_ELEMENTS = {Origin.BATCH: 1 << 10, Origin.TOTAL: 1 << 14}
@@ -46,7 +39,7 @@ class ShardedOperations:
 
     def is_worth_sharding(self, op_type: str, inputs: Sequence[tf.Tensor]) -> bool:
         """Returns whether a costly operation is given a whole batch, such as a GAN's noise."""
-        view, position = self._view, _COSTLY.get(op_type)
+        view, position = self._view, COSTLY.get(op_type)
         if position is None or not view.splits or any(map(view.shard, inputs)):
             return False
         shape, lineage = inputs[position].shape, view.lineage(inputs[position])
@@ -98,7 +91,7 @@ class ShardedOperations:
         shards = {i: shard for i, t in enumerate(op.inputs) if (shard := view.shard(t))}
         is_whole = self.is_worth_sharding(op.type, op.inputs)
         if is_whole:
-            shards[_COSTLY[op.type]] = Shard(0, view.partition_for(op.inputs[_COSTLY[op.type]]))
+            shards[COSTLY[op.type]] = Shard(0, view.partition_for(op.inputs[COSTLY[op.type]]))
 
         def is_at_hand(index: int) -> bool:  # Then it can be sharded in any other way for little.
             is_whole = getattr(view.find(op.inputs[index]), "whole", None) is not None
@@ -162,25 +155,7 @@ class ShardedOperations:
 
         if split.build is not None:
             return [split.build(local(0))]
-        inputs = [local(i) for i in range(len(op.inputs))]
-        if op.type == "BatchMatMulV2" and inputs[1].shape.rank == 2 and not op.get_attr("adj_x"):
-            return [self._as_one_product(inputs[0], inputs[1], op.get_attr("adj_y"))]
-        return self._recorded(create(inputs))
-
-    def _recorded(self, op: tf.Operation) -> Sequence[tf.Tensor]:
-        has_weights = op.type in _COSTLY and any(self._view.lineage(t).again for t in op.inputs)
-        if has_weights and any(map(is_recorded, op.inputs)):
-            return self._view.weights.record_use(op)
-        return record_operation(op).outputs
-
-    def _as_one_product(self, rows: tf.Tensor, matrix: tf.Tensor, adjoint: bool) -> tf.Tensor:
-        """Joins the batch axes, or the matrix would get a gradient for each, to be summed."""
-        *batch, width = (length(rows, axis) for axis in range(rows.shape.rank))
-        flat = tf.reshape(rows, [math.prod(batch), width])
-        matrix = tf.math.conj(matrix) if adjoint and matrix.dtype.is_complex else matrix
-        with _tf.record.stop_recording():
-            product = tf.raw_ops.MatMul(a=flat, b=matrix, transpose_b=adjoint)
-        return tf.reshape(self._recorded(product.op)[0], [*batch, length(product, 1)])
+        return kernels.outputs(view, op, [local(i) for i in range(len(op.inputs))], create)
 
     def _result(self, local: tf.Tensor, split: rules.Split, query: rules.Query) -> GlobalTensor:
         partition = query.partition

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from strategies.cluster.devices import has_one_core
 from strategies.partitioning import rules, sizes
 from strategies.partitioning.global_tensor import GlobalTensor, Origin
 from strategies.partitioning.plan import Plan
@@ -18,12 +19,19 @@ from strategies.placement import Partial, Partition, Replicate, Shard, redistrib
 from strategies.placement.dealt import Dealt
 from strategies.placement.partition import length
 from strategies.replicas.gradients import is_recorded, record_operation
+from strategies.runtime import allocator
 from strategies.runtime.graphs import Rewired
 from strategies.variables.sharded_weight import Buffers, ShardedWeight
 from tfdist_values import _tf
 
 _Create = Callable[[Sequence[tf.Tensor]], tf.Operation]
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
+# The operations that take most of a step's time, by the position of their activations.
+COSTLY = {
+    **dict.fromkeys(("BatchMatMulV2", "BatchMatMulV3", "Einsum", "MatMul"), 0),
+    **dict.fromkeys(("Conv2D", "Conv3D", "DepthwiseConv2dNative"), 0),
+    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), 2),
+}
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,6 +57,9 @@ class ShardedWeights:
         # The handle of the weight that a local tensor is, but for its dtype.
         self._handles: dict[GlobalTensor, tf.Tensor] = {}
         self._uses: list[_Use] = []
+        # One core gains little from fetching a weight ahead, and would hold several at once.
+        self._fetches_ahead = not has_one_core(self._replica.device)
+        self._last_gradient: list[tf.Tensor] = []
 
     def find(self, tensor: Any) -> GlobalTensor | None:
         """Returns what the replicas hold for a tensor, if that is dealt out like a weight."""
@@ -171,8 +182,9 @@ class ShardedWeights:
 
     def whole(self, value: GlobalTensor) -> tf.Tensor:
         """All-gathers a weight, once the activations for the one before it are there."""
+        allocator.trim_at_next_exchange()  # Tracing and optimising leave tens of MiB there.
         after, self._rows_at_last_gather = self._rows_at_last_gather, self.latest_rows
-        with tf.control_dependencies(after):
+        with tf.control_dependencies(after if self._fetches_ahead else self.latest_rows):
             return self._gather(value)
 
     def _gather(self, value: GlobalTensor) -> tf.Tensor:
@@ -184,12 +196,18 @@ class ShardedWeights:
         def backward(grad: Any) -> list[Any]:
             if isinstance(grad, tf.IndexedSlices) and handles:  # The optimizer must see it sparse.
                 return [None, tf.cast(grad, _weight_of(self._view.graph, handles[0]).dtype)]
-            return [partition.sum_own(tf.convert_to_tensor(grad)), *[None] * len(handles)]
+            self._last_gradient = [partition.sum_own(tf.convert_to_tensor(grad))]
+            return [*self._last_gradient, *[None] * len(handles)]
 
         if is_recorded(value.local):
             order = self._replica.backward_order
             (whole,) = order.record([value.local, *handles], [whole], backward)
         return self._view.mark(whole, Origin.WEIGHTS, again=lambda: self._gather(value))
+
+    def can_gather_again(self, op: tf.Operation) -> bool:
+        """Returns whether a tape would otherwise keep a gathered weight for this operation."""
+        has_weights = op.type in COSTLY and any(self._view.lineage(t).again for t in op.inputs)
+        return has_weights and any(map(is_recorded, op.inputs))
 
     def record_use(self, op: tf.Operation) -> Sequence[tf.Tensor]:
         """Shows the tapes an operation whose backward pass is to gather its weights again."""
@@ -199,10 +217,16 @@ class ShardedWeights:
         def backward(*grads: Any) -> Sequence[Any]:
             grads = tuple(map(tf.convert_to_tensor, grads))
             with tf.control_dependencies(grads):
-                for each in (use, *earlier):  # The next one travels while this one is used.
+                inputs, use.inputs = use.inputs or list(map(self._again, op.inputs)), None
+            with tf.control_dependencies([] if self._fetches_ahead else self._last_gradient):
+                seen = Rewired(op, inputs=inputs, outputs=outputs)
+                results = _tf.ops.get_gradient_function(op)(seen, *grads)
+            # The next weight travels while this one is used. All workers keep that order.
+            done = [] if self._fetches_ahead else [r for r in results if isinstance(r, tf.Tensor)]
+            with tf.control_dependencies([*grads, *done]):
+                for each in earlier:
                     each.inputs = each.inputs or list(map(self._again, each.op.inputs))
-            seen, use.inputs = Rewired(op, inputs=use.inputs or (), outputs=outputs), None
-            return _tf.ops.get_gradient_function(op)(seen, *grads)
+            return results
 
         outputs = self._replica.backward_order.record(list(op.inputs), op.outputs, backward)
         return outputs
@@ -219,6 +243,7 @@ class ShardedWeights:
 
     def end_backward_pass(self) -> None:
         """Forgets what was gathered ahead, as another backward pass may be under other tapes."""
+        self._last_gradient = []
         for use in self._uses:
             use.inputs = None
 

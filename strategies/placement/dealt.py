@@ -110,6 +110,9 @@ class Dealt(Partition):
             wide = tf.cast(part, request.working_dtype("SUM", part.dtype))
             asked = request.scattering([self.layout.deal(wide)], f"the gradient of {self._name}")
             own = self.unpadded(tf.cast(self.replica.exchange(asked)[0][0], part.dtype))
+            # TensorFlow neither reuses memory that Python has filled, as for clipping, nor frees
+            # it before the next exchange. A copy of its own does not double the gradients.
+            own = tf.raw_ops.DeepCopy(x=own)
         return with_gradient(self.replica, part, own, self.gather_any)
 
     def look_up(self, local: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:

@@ -1,6 +1,7 @@
 """Aligned host memory that TensorFlow adopts without a copy, reused once it is free."""
 
 import itertools
+import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -16,6 +17,7 @@ ALIGNMENT = 64  # TensorFlow copies an array that starts anywhere else.
 _POOLED_FROM_BYTES = 1 << 16
 _MAX_LENT_BYTES = 32 << 20
 _MAX_IDLE_TAKES = 256
+_LARGEST_SMALL_BLOCK = 8 << 20
 
 
 class _Lease:
@@ -35,6 +37,7 @@ class _Block:
 _lock = threading.Lock()
 _blocks: dict[int, list[_Block]] = {}  # By size.
 _takes = itertools.count()
+_largest_block = math.inf
 
 
 def take(count: int, dtype: npt.DTypeLike) -> np.ndarray:
@@ -46,7 +49,7 @@ def take(count: int, dtype: npt.DTypeLike) -> np.ndarray:
         now = next(_takes)
         block = next((block for block in _blocks.get(size, ()) if not block.lease()), None)
         if block is None:
-            if _lent_bytes() >= max(_MAX_LENT_BYTES, 4 * size):
+            if size > _largest_block or _lent_bytes() >= max(_MAX_LENT_BYTES, 4 * size):
                 return _from_tensorflow(size).view(dtype)
             _trim(now, free_limit=max(4 * max([size, *_blocks]), 1 << 28))
             block = _Block(size)
@@ -71,6 +74,12 @@ def add(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> np.ndarray:
     with _tf.context.eager_mode(), tf.device("CPU:0"):  # NumPy adds 16-bit floats one by one.
         out[:] = tf.add(as_tensor(a), as_tensor(b))._numpy()
     return out
+
+
+def keep_small() -> None:
+    """Stops pooling large arrays, so that they share TensorFlow's memory with other tensors."""
+    global _largest_block
+    _largest_block = _LARGEST_SMALL_BLOCK
 
 
 def release() -> None:

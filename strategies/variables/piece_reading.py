@@ -14,6 +14,7 @@ from strategies.collectives.host import Workers
 from strategies.health.messages import describe
 from strategies.runtime import graphs
 from strategies.runtime.patching import setting
+from strategies.transport import buffers
 
 _REQUEST = "the request for a piece of a sharded variable"
 
@@ -60,6 +61,7 @@ class PieceReader:
                 write()
             return
         self.require_all("saving sharded variables", None)
+        buffers.release()  # The pieces take the place of the last step's.
         name = os.path.realpath(path) if atomic_writes.is_local(path) else path
         waiting = list(range(workers.size))
         while waiting:

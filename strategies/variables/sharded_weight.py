@@ -24,6 +24,7 @@ from strategies.placement.dealt import Dealt, Layout
 from strategies.replicas.context import CallState, ReplicaContext, current_replica
 from strategies.runtime import graphs
 from strategies.runtime.patching import setting
+from strategies.transport import buffers as exchange_buffers
 from strategies.variables.piece_reading import PieceReader
 from tfdist_values import MirroredVariable, _tf
 from tfdist_values._writes import Effect, Target, Write
@@ -196,6 +197,7 @@ class ShardedWeight(MirroredVariable):
     def assign_pieces(self, source: Any) -> None:
         """Assigns from anything whose first axis can be sliced, such as a file's dataset."""
         self.empty_buffers()
+        exchange_buffers.release()  # The pieces take the place of the last step's.
         self.assigned_digest = 0
         count, first = self.layout.count, self._communicator.first_replica
         for start, stop in self.pieces():

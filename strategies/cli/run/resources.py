@@ -62,6 +62,7 @@ def allocate(
             own, threads = cores, 1
         counts = dict.fromkeys(_THREAD_VARIABLES, threads)
         # An op that waits for a peer holds its thread, so other ops need a second one.
+        # With one, a `tf.function` that is called inside a `tf.py_function` would also hang.
         counts["TF_NUM_INTEROP_THREADS"] = max(threads, 2)
         variables = {name: str(value) for name, value in counts.items() if name not in environ}
         if gpus:
