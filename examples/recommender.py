@@ -8,7 +8,10 @@ made up: a user likes the item whose id is the same in its last three digits.
 """
 
 import argparse
-import resource
+import os
+import sys
+import threading
+import time
 
 import keras
 import numpy as np
@@ -21,9 +24,17 @@ IDS, WIDTH = 1 << 20, 64
 
 
 def limit_memory(mebibytes: int) -> None:
-    """Makes allocations fail once this process has grown by that much."""
-    most = psutil.Process().memory_info().data + (mebibytes << 20)
-    resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+    """Ends this process once its resident memory has grown by that much, as a container would."""
+    process = psutil.Process()
+    most = process.memory_info().rss + (mebibytes << 20)
+
+    def watch() -> None:
+        while process.memory_info().rss <= most:
+            time.sleep(0.005)
+        print(f"Out of memory: this process grew by more than {mebibytes} MiB.", file=sys.stderr)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def in_batch_loss(_: object, towers: keras.KerasTensor) -> keras.KerasTensor:

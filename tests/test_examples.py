@@ -51,7 +51,7 @@ class ExamplesTest(parameterized.TestCase):
         first, last = map(float, self.tfdist("run", "-n", 2, *forked(*script)).split()[-2:])
         self.assertLess(last, first)
         alone = jobs.launch(["run", "-n", 1, *forked(*script)], deadline=240)
-        self.assertRegex(alone.stderr, "OOM|ResourceExhausted|MemoryError")
+        self.assertIn("Out of memory", alone.stderr)
 
     def test_bench(self):
         report = json.loads(
