@@ -230,3 +230,26 @@ def case_whole_batch_with_class_weights(strategy):
 def case_per_replica_with_weights_as_long_as_the_batch(strategy):
     wrapped = strategies.per_replica(lambda x, w: tf.map_fn(lambda row: row * w, x))
     return {"out": function(strategy, lambda x: wrapped(x, tf.range(6.0)))(regression(WIDTH)[0])}
+
+
+def case_samples_that_have_no_stateless_operation(strategy):
+    tf.random.set_seed(5)
+
+    def step(logits):
+        with tf.GradientTape() as tape:
+            tape.watch(logits)
+            actions = tf.random.categorical(logits, 3)
+            counts = tf.random.poisson([2], tf.stop_gradient(tf.exp(logits)))
+            score = tf.reduce_sum(tf.gather(logits * counts[0], actions, batch_dims=1))
+        _, looped = tf.while_loop(
+            lambda index, _: index < 3,
+            lambda index, total: (index + 1, total + tf.random.categorical(logits, 1, seed=7)),
+            (0, actions[:, :1]),
+            parallel_iterations=1,
+        )
+        return actions, counts, tape.gradient(score, logits), looped
+
+    step = function(strategy, step)
+    logits = np.random.default_rng(0).normal(size=(7, 4)).astype("float32")
+    results = [step(logits[:rows]) for rows in (7, 2, 7, 2)]
+    return {str(index): value for index, value in enumerate(tf.nest.flatten(results))}

@@ -38,7 +38,10 @@ class Noise(keras.layers.Layer):
         self.draw = lambda shape: keras.random.normal(shape, seed=generator)
 
     def call(self, x):
-        return x + 0.2 * (tf.random.normal(tf.shape(x), seed=2) + self.draw(tf.shape(x)))
+        picked = tf.cast(tf.random.categorical(x, 5, seed=3)[:, -1:], x.dtype)
+        counts = tf.random.poisson([], tf.stop_gradient(tf.abs(x) + 1), seed=4)
+        normal = tf.random.normal(tf.shape(x), seed=2) + self.draw(tf.shape(x))
+        return x + 0.2 * (normal + picked + counts)
 
 
 class Gan(keras.Model):

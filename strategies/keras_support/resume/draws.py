@@ -5,7 +5,6 @@ from typing import Any
 import keras
 
 from strategies.keras_support.fit import steps
-from strategies.runtime.logs import logger
 
 
 class StepDraws:
@@ -30,12 +29,6 @@ class StepDraws:
         for kind, state in steps.random_states(self._model).items():
             if kind in saved:
                 state.restore(saved[kind], restored)
-        if hidden := sorted({name for each in saved.values() for name in each["hidden"]}):
-            logger.warning(
-                "TensorFlow does not let a backup hold the state of %s, so those draws start "
-                "again from their seed. keras.random resumes exactly.",
-                " and ".join(hidden),
-            )
         self.keep()
 
     def keep(self) -> None:

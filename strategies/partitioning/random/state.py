@@ -49,14 +49,12 @@ class RandomState:
 
     Attributes:
         entropy: A random number that all workers share, for a program that sets no seed.
-        hidden: The names of the seeded draws whose counts stay inside TensorFlow's kernels.
         eager_seeds: While the step runs eagerly with a seed, the source of its operations' seeds.
     """
 
     def __init__(self, communicator: Communicator, relaxes: bool, is_alone: bool) -> None:
         self._communicator, self._relaxes, self._is_alone = communicator, relaxes, is_alone
         self.entropy = 0
-        self.hidden: set[str] = set()
         self.eager_seeds: random.Random | None = None
         self._seeds: list[int | None] = []
         self._counters: dict[Kernel, list[tf.Variable]] = {}
@@ -138,7 +136,6 @@ class RandomState:
                 for trace, counts in self._counts.items()
             ],
             "generators": generators + self._saved_generators[len(generators) :],
-            "hidden": sorted(self.hidden),
             "eager_seeds": self.eager_seeds and self.eager_seeds.getstate()[1],
         }
 

@@ -17,6 +17,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from strategies.partitioning.random import catching_up
 from strategies.partitioning.random.state import RandomState
 from strategies.replicas.context import CallState, ReplicaContext, current_replica
 from strategies.runtime.patching import Patch, Wrapper, setting
@@ -32,11 +33,6 @@ _STATELESS = {
     "random_uniform": tf.raw_ops.StatelessRandomUniformV2,
     "random_uniform_int": tf.raw_ops.StatelessRandomUniformIntV2,
     "truncated_normal": tf.raw_ops.StatelessTruncatedNormalV2,
-}
-# No stateless operation draws what these do.
-_WITH_HIDDEN_COUNTS = {
-    "multinomial": "tf.random.categorical",
-    "random_poisson_v2": "tf.random.poisson",
 }
 
 
@@ -93,16 +89,20 @@ class Draws(CallState):
         seeds = seed % _MAX_SEED, int(op_seed) % _MAX_SEED
         return seeds if any(seeds) else (0, _MAX_SEED)  # Two zeros would ask for a random seed.
 
-    def reserve(self, seeds: tuple[int, int], blocks: tf.Tensor) -> tf.Tensor:
-        """Moves an operation's count on, and returns the counter of its stateless equivalent."""
+    def is_seeded(self, seeds: tuple[int, int]) -> bool:
+        """Returns whether an operation's seeds are the user's, so that a resume must repeat it."""
+        return seeds not in self._made_up
+
+    def reserve(self, seeds: tuple[int, int], amount: tf.Tensor) -> tf.Tensor:
+        """Moves an operation's count on, and returns what the count was."""
         assert self.state is not None
         kernel = (*seeds, self._kernels[seeds])
         self._kernels[seeds] += 1
-        handle = self.state.counter(kernel, self.replica.index, seeds not in self._made_up).handle
+        handle = self.state.counter(kernel, self.replica.index, self.is_seeded(seeds)).handle
         drawn = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int64)
         drawn.set_shape([])
-        tf.raw_ops.AssignVariableOp(resource=handle, value=drawn + blocks)
-        return tf.bitcast(tf.stack([drawn, seeds[1]]), tf.uint64)
+        tf.raw_ops.AssignVariableOp(resource=handle, value=drawn + amount)
+        return drawn
 
 
 def current_draws() -> Draws | None:
@@ -126,8 +126,8 @@ def patches() -> Iterator[Patch]:
     yield Patch(tf.random.Generator, "skip", _advance_generator)
     for name, stateless in _STATELESS.items():
         yield Patch(_tf.gen_random_ops, name, functools.partial(_draw, stateless))
-    for name, public in _WITH_HIDDEN_COUNTS.items():
-        yield Patch(_tf.gen_random_ops, name, functools.partial(_draw_hidden, public))
+    for name, kernel in catching_up.KERNELS.items():
+        yield Patch(_tf.gen_random_ops, name, functools.partial(_draw_with_kernel, kernel))
 
 
 def _seeds(original: Wrapper, op_seed: Any) -> Any:
@@ -180,15 +180,27 @@ def _draw(stateless: Callable[..., Any], original: Wrapper, *args: Any, **kwargs
             arguments["shape"] = tf.concat([arguments["shape"], alphas], 0)
         elements = tf.reduce_prod(tf.cast(arguments["shape"], tf.int64))
         blocks = _of_whole_batch(draws, elements) * _BLOCKS_FOR_AN_ELEMENT
-    key, counter = tf.constant(seeds[:1], tf.uint64), draws.reserve(seeds, blocks)
+    key = tf.constant(seeds[:1], tf.uint64)
+    counter = tf.bitcast(tf.stack([draws.reserve(seeds, blocks), seeds[1]]), tf.uint64)
     return stateless(key=key, counter=counter, alg=tf.random.Algorithm.PHILOX.value, **arguments)
 
 
-def _draw_hidden(name: str, original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+def _draw_with_kernel(
+    kernel: catching_up.Kernel, original: Wrapper, *args: Any, **kwargs: Any
+) -> Any:
+    """Keeps the count of a seeded operation that has no stateless equivalent."""
     draws = None if tf.executing_eagerly() else current_draws()
-    if draws is not None and draws.state is not None and draws.state.seed is not None:
-        draws.state.hidden.add(name)
-    return original(*args, **kwargs)
+    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+    seeds = arguments.get("seed"), arguments.get("seed2")
+    if draws is None or draws.is_vectorized or not all(isinstance(s, int) for s in seeds):
+        return original(*args, **kwargs)
+    # Under XLA, one device does not repeat its own draws.
+    if not draws.is_seeded(seeds) or getattr(draws.replica.view, "compiled", False):
+        return original(*args, **kwargs)
+    inputs = [tf.convert_to_tensor(arguments.pop(name)) for name in kernel.inputs]
+    units = kernel.units(*inputs)
+    behind = catching_up.units_behind(draws.reserve(seeds, units), units, draws.replica.device)
+    return catching_up.draw(kernel, functools.partial(original, **arguments), inputs, behind)
 
 
 def _of_whole_batch(draws: Draws, elements: Any) -> Any:
