@@ -163,12 +163,22 @@ def _advance_generator(original: Wrapper, generator: Any, delta: Any) -> tf.Tens
     return original(generator, delta)
 
 
-def _draw(stateless: Callable[..., Any], original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+def _counted_draws(arguments: dict[str, Any]) -> tuple[Draws, tuple[int, int]] | None:
+    """Returns the step's draws and an operation's seeds, if the step is to keep its count."""
     draws = None if tf.executing_eagerly() else current_draws()
+    seed, seed2 = arguments.get("seed"), arguments.get("seed2")
+    if draws is None or draws.is_vectorized:
+        return None
+    return (draws, (seed, seed2)) if isinstance(seed, int) and isinstance(seed2, int) else None
+
+
+def _draw(stateless: Callable[..., Any], original: Wrapper, *args: Any, **kwargs: Any) -> Any:
+    """Draws with an operation's stateless equivalent."""
     arguments = inspect.signature(original).bind(*args, **kwargs).arguments
-    seeds = arguments.pop("seed", None), arguments.pop("seed2", None)
-    if draws is None or draws.is_vectorized or not all(isinstance(s, int) for s in seeds):
+    if (counted := _counted_draws(arguments)) is None:
         return original(*args, **kwargs)
+    draws, seeds = counted
+    del arguments["seed"], arguments["seed2"]
     if "value" in arguments:  # A shuffle of n rows takes 32 bits for each but the last.
         value = arguments["value"] = tf.convert_to_tensor(arguments["value"])
         if value.shape.rank == 0:
@@ -189,11 +199,10 @@ def _draw_with_kernel(
     kernel: catching_up.Kernel, original: Wrapper, *args: Any, **kwargs: Any
 ) -> Any:
     """Keeps the count of a seeded operation that has no stateless equivalent."""
-    draws = None if tf.executing_eagerly() else current_draws()
     arguments = inspect.signature(original).bind(*args, **kwargs).arguments
-    seeds = arguments.get("seed"), arguments.get("seed2")
-    if draws is None or draws.is_vectorized or not all(isinstance(s, int) for s in seeds):
+    if (counted := _counted_draws(arguments)) is None:
         return original(*args, **kwargs)
+    draws, seeds = counted
     # Under XLA, one device does not repeat its own draws.
     if not draws.is_seeded(seeds) or getattr(draws.replica.view, "compiled", False):
         return original(*args, **kwargs)
