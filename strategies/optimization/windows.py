@@ -52,6 +52,7 @@ def in_turn(replica: ReplicaContext, windows: Sequence[Sequence[Any]]) -> Iterat
     for gradients in windows:
         graphs.add_ancestors(needed, filter(graphs.may_have_effect, graph.get_operations()[start:]))
         own = graphs.add_ancestors(needed, graphs.producers(gradients, graph))
+        graphs.add_ancestors(needed, _joined_with(own))
         if len(finished) >= ahead:
             _delay(own, until=finished[-ahead])
         start = graph.num_operations()
@@ -61,6 +62,16 @@ def in_turn(replica: ReplicaContext, windows: Sequence[Sequence[Any]]) -> Iterat
 
 def _limit(replica: ReplicaContext) -> int:
     return max(_WINDOW_BYTES, replica.communicator.bytes_per_pack)
+
+
+def _joined_with(operations: Sequence[tf.Operation]) -> list[tf.Operation]:
+    """Returns the kernels' gradients that oneDNN computes in one operation with a bias's.
+
+    If a later window delayed one of them, the graph would have a cycle.
+    """
+    biases = (op for op in operations if op.type == "BiasAddGrad")
+    siblings = (each for op in biases for each in op.inputs[0].consumers())
+    return [op for op in siblings if op.type == "Conv2DBackpropFilter"]
 
 
 def _delay(operations: Sequence[tf.Operation], until: tf.Operation) -> None:

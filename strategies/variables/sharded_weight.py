@@ -27,6 +27,7 @@ from strategies.runtime.patching import setting
 from strategies.transport import buffers as exchange_buffers
 from strategies.variables.piece_reading import PieceReader
 from tfdist_values import MirroredVariable, _tf
+from tfdist_values._context import in_update
 from tfdist_values._writes import Effect, Target, Write
 
 _PIECE_BYTES = 8 << 20
@@ -66,9 +67,12 @@ class ShardedWeight(MirroredVariable):
     # Between shards and buffers
 
     def _prepare(self) -> None:
-        """Is called before any use of a handle, and fills the buffers for a replica's code."""
-        replica = _running_replica()
-        if replica is None or self._own_replica() is None or _tf.save_context.in_save_context():
+        """Is called before any use of a handle. It fills the buffers for a replica or an update."""
+        if self._own_replica() is None or _tf.save_context.in_save_context():
+            return
+        if (replica := _running_replica()) is None:
+            if in_update():
+                self._fill_outside_replicas()
             return
         if not tf.executing_eagerly():
             graphs.on_each_call(self._before_call)
@@ -86,6 +90,11 @@ class ShardedWeight(MirroredVariable):
             self._prepare()
         elif tf.executing_eagerly():
             self.empty_buffers()
+
+    def shards_for_graph(self) -> Shards:
+        """Returns the shards, which will hold what eager code has written when the graph runs."""
+        graphs.on_each_call(self._before_call)
+        return self.shards
 
     def _fill_eagerly(self) -> None:
         if not self._is_whole_eagerly:
@@ -122,16 +131,19 @@ class ShardedWeight(MirroredVariable):
         """The components, which are filled for this. That is a collective."""
         if _running_replica() is not None:
             self._prepare()
-        elif tf.executing_eagerly():
-            self._fill_eagerly()
-        elif not _tf.save_context.in_save_context():
+        elif tf.executing_eagerly() or not _tf.save_context.in_save_context():
+            self._fill_outside_replicas()
+        return self._values
+
+    # Outside the replicas
+
+    def _fill_outside_replicas(self) -> None:
+        if not tf.executing_eagerly():
             raise NotImplementedError(
                 f"{self.name!r} is sharded, so outside a step a tf.function can only read it or "
                 "assign all of it. Decorate the function with @strategy.function."
             )
-        return self._values
-
-    # Outside the replicas
+        self._fill_eagerly()
 
     def _is_on_shards(self) -> bool:
         """Returns whether reads and writes here go to the shards, and not through a handle."""

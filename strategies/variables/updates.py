@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from strategies.runtime.unwrapping import unwrapped
+from strategies.variables.sharded_weight import ShardedWeight
 from tfdist_values import DistributedVariable, Mirrored, _tf, select_replica
 
 
@@ -35,7 +36,12 @@ def update_all(
     for index, component in enumerate(components(variable)):
         with tf.device(component.device):
             results.append(update_one(index, fn, (component, *args), kwargs))
-    return merged(results, group)
+    result = merged(results, group)
+    # Otherwise a callback that updates every sharded weight would leave the whole model here.
+    for each in tf.nest.flatten([variable, args, kwargs]) if tf.executing_eagerly() else ():
+        if isinstance(weight := unwrapped(each), ShardedWeight):
+            weight.empty_buffers()
+    return result
 
 
 def merged(results: Sequence[Any], group: bool) -> Any:

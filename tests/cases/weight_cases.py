@@ -192,3 +192,62 @@ def case_a_penalty_on_the_gradients_of_a_table_and_a_kernel(strategy):
         return list(map(tf.convert_to_tensor, outer.gradient(penalty, weights[:2])))
 
     return {"gradients": flat(getattr(sharded, "function", tf.function)(step)(words(7)[0]))}
+
+
+def case_averages_that_a_callback_swaps_in(strategy):
+    def optimizer():
+        return keras.optimizers.SGD(0.05, use_ema=True, ema_momentum=0.5)
+
+    model, (x, y) = compiled(sharding(strategy), optimizer=optimizer), regression(24)
+    swap = keras.callbacks.SwapEMAWeights(swap_on_epoch=True)
+    return train(model, x, y, validation_data=(x, y), callbacks=[swap])
+
+
+def case_eager_steps_between_traced_ones(strategy):
+    """An eager step leaves the optimizer's state whole, and a traced one works on its shards."""
+    sharded, (x, y) = sharding(strategy), regression(12)
+    model = compiled(sharded, optimizer=adam)
+
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(model(x) - y))
+        model.optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+
+    step = getattr(sharded, "function", tf.function)(step)
+    for eagerly in (False, True, False, False):
+        tf.config.run_functions_eagerly(eagerly)
+        try:
+            step(x, y)
+        finally:
+            tf.config.run_functions_eagerly(False)
+    return {"state": state(model)}
+
+
+def case_a_layer_that_is_computed_again(strategy):
+    class Recomputed(layers.Dense):
+        def call(self, x):
+            return keras.remat(super().call)(x)
+
+    def build():
+        return keras.Sequential([keras.Input((WIDTH,)), Recomputed(4, "tanh"), layers.Dense(1)])
+
+    return train(compiled(sharding(strategy), build), *regression(12))
+
+
+def case_convolutions_with_biases(strategy):
+    """oneDNN joins each with its bias, whose exchange lies between the two."""
+
+    def build():
+        image = [keras.Input((WIDTH,)), layers.Reshape((2, 3, 1))]
+        convolutions = [layers.Conv2D(4, 1, activation="tanh"), layers.Conv2D(1, (2, 3))]
+        return keras.Sequential([*image, *convolutions, layers.Flatten()])
+
+    return train(compiled(sharding(strategy), build), *regression(14), epochs=1)
+
+
+def case_float8_scales(strategy):
+    def build():
+        dense = layers.Dense(1, use_bias=False, dtype="float8_from_float32")
+        return keras.Sequential([keras.Input((WIDTH,)), dense])
+
+    return train(compiled(sharding(strategy), build), *regression(12))

@@ -159,3 +159,15 @@ def case_window_loop(strategy):
     return {
         "weights": [loop(strategy, True), loop(strategy, False), loop(sharding(strategy), False)]
     }
+
+
+def case_window_ends_between_a_bias_and_its_kernel(strategy):
+    """With oneDNN, one operation computes both gradients of a convolution."""
+
+    def build():
+        convolutions = [layers.Conv2D(8, 2, padding="same", activation="tanh") for _ in range(2)]
+        image = [keras.Input((WIDTH,)), layers.Reshape((2, 3, 1))]
+        return keras.Sequential([*image, *convolutions, layers.Flatten(), layers.Dense(1)])
+
+    with small_windows(strategy):
+        return train(compiled(strategy, build), *regression(), epochs=1)

@@ -87,6 +87,7 @@ def apply(
             if are_shards:
                 seen = stack.enter_context(shards.standing_in(self, variables))
                 step.variables = [seen[i] for i in steps]
+                placed |= {i: shards.own_part(placed[i], seen[i]) for i in values}
             original(self, [placed.get(i) for i in range(len(grads))], seen)
 
     step = OptimizerStep(replica, plan, trained)

@@ -70,6 +70,13 @@ class OnShards(CallState):
                     )
         return results, takes_shards
 
+    def own_part(self, value: tf.Tensor, variable: Any) -> tf.Tensor:
+        """Returns the part of a whole value that belongs to what stands for a variable."""
+        if not isinstance(shards := unwrapped(variable), Shards):
+            return value
+        own = shards.layout.own(value, self.replica.global_index)
+        return shards.partition(self.replica).padded(own)
+
     @contextlib.contextmanager
     def standing_in(self, optimizer: keras.Optimizer, variables: Sequence[Any]) -> Iterator[Any]:
         """Puts shards in the optimizer's Keras variables. Yields the variables to give to it."""
@@ -87,7 +94,7 @@ class OnShards(CallState):
             updating = set(map(id, self._weights.values()))
             stack.enter_context(setting(self.replica.state(Buffers), updating=updating))
             for variable, weight in weights.values():
-                shards, constraint = weight.shards, variable.constraint
+                shards, constraint = weight.shards_for_graph(), variable.constraint
                 constrain = constraint and functools.partial(self._constrain, shards, constraint)
                 identity = weight._unique_id  # An optimizer finds its slots by this.
                 stack.enter_context(setting(shards, _constraint=constrain, _unique_id=identity))
@@ -126,7 +133,7 @@ class OnShards(CallState):
     def _constrain(self, shards: Shards, constraint: Callable[..., Any], _: Any) -> tf.Tensor:
         partition = shards.partition(self.replica)
         whole = constraint(partition.gather_any(partition.unpadded(shards.read_value())))
-        return partition.padded(shards.layout.own(whole, self.replica.global_index))
+        return self.own_part(whole, shards)
 
 
 def clip_by_norm(
