@@ -15,6 +15,7 @@ from strategies.placement.partition import Partition
 from strategies.placement.redistribute import with_gradient
 from strategies.replicas import scatter
 from strategies.replicas.context import ReplicaContext
+from strategies.runtime import xla
 from tfdist_values import _tf
 
 _MOST_PADDING = 1.125
@@ -115,6 +116,7 @@ class Dealt(Partition):
             own = tf.raw_ops.DeepCopy(x=own)
         return with_gradient(self.replica, part, own, self.gather_any)
 
+    @xla.left_alone()  # Its shapes depend on the ids, so XLA would compile it for every batch.
     def look_up(self, local: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         """Returns entries of the whole tensor's first axis. Each distinct id travels once."""
         distinct, places = tf.unique(self.layout.row_ids(ids))
@@ -131,6 +133,7 @@ class Dealt(Partition):
         result.set_shape(ids.shape.concatenate(self.layout.shape[1:]))
         return result
 
+    @xla.left_alone()
     def to_owners(self, part: tf.IndexedSlices) -> tf.IndexedSlices:
         """Is `sum_own` for a sparse gradient, and gives one of the shard. Repeats stay apart."""
         ids = self.layout.row_ids(part.indices)

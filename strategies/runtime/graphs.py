@@ -131,4 +131,7 @@ def has_guard(guard: Guard) -> bool:
 def plain_variable(value: Any, device: str, name: str) -> tf.Variable:
     """Returns a variable for the library's own use, unseen by any scope or function."""
     with tf.init_scope(), tf.device(device):
-        return _tf.resource_variable_ops.ResourceVariable(value, trainable=False, name=name)
+        variable = _tf.resource_variable_ops.ResourceVariable(value, trainable=False, name=name)
+    # Each replica makes its own writes to it. A user's plain variable is written once for all.
+    variable.handle._tfdist_component = True
+    return variable

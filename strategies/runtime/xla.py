@@ -43,12 +43,18 @@ def note_replica(graph: tf.Graph, replica: int | None) -> None:
 
 @contextlib.contextmanager
 def left_alone() -> Iterator[None]:
-    """Keeps the operations that are traced meanwhile out of all parts."""
+    """Keeps the operations that this replica traces meanwhile out of all parts."""
     graph = tf.compat.v1.get_default_graph()
-    start = graph.num_operations()
+    start, replica = graph.num_operations(), _spans(graph)[-1][1]
     yield
     if graph.building_function:
-        setattr(graph, _SKIPPED, [*getattr(graph, _SKIPPED, ()), (start, graph.num_operations())])
+        skipped = replica, range(start, graph.num_operations())
+        setattr(graph, _SKIPPED, [*getattr(graph, _SKIPPED, ()), skipped])
+
+
+def _spans(graph: tf.Graph) -> list[tuple[int, int | None]]:
+    """Returns where each run of one replica's operations starts, and which replica's it is."""
+    return getattr(graph, _SPANS, [(0, 0)])
 
 
 def in_parts(function: Any) -> Any:
@@ -75,12 +81,14 @@ def _by_replica(graph: Any) -> Iterator[set[tf.Operation]]:
     two, or of one and of the code around them, could wait for itself.
     """
     operations = graph.get_operations()
-    kept = {tensor.op for tensor in graph.outputs}
-    kept.update(op for start, end in getattr(graph, _SKIPPED, ()) for op in operations[start:end])
-    spans = getattr(graph, _SPANS, [(0, 0)])
+    results = {tensor.op for tensor in graph.outputs}
+    kept: dict[int | None, set[tf.Operation]] = collections.defaultdict(results.copy)
+    for replica, positions in getattr(graph, _SKIPPED, ()):
+        kept[replica].update(operations[position] for position in positions)
+    spans = _spans(graph)
     ends = [start for start, _ in spans[1:]] + [len(operations)]
     for (start, replica), end in zip(spans, ends, strict=True):
-        own = [op for op in operations[start:end] if op not in kept and _is_compilable(op)]
+        own = [op for op in operations[start:end] if op not in kept[replica] and _is_compilable(op)]
         if replica is not None and own:
             ((device, _),) = collections.Counter(op.device for op in own).most_common(1)
             yield {op for op in own if op.device == device}

@@ -236,6 +236,9 @@ class ShardedWeight(MirroredVariable):
 
     # Copies and files
 
+    def is_initialized(self, name: str | None = None) -> tf.Tensor:
+        return self.shards.is_initialized(name)
+
     def _value_to_save(self) -> tf.Tensor:
         return self.value()
 

@@ -253,3 +253,17 @@ def case_samples_that_have_no_stateless_operation(strategy):
     logits = np.random.default_rng(0).normal(size=(7, 4)).astype("float32")
     results = [step(logits[:rows]) for rows in (7, 2, 7, 2)]
     return {str(index): value for index, value in enumerate(tf.nest.flatten(results))}
+
+
+def case_updates_in_a_loop_inside_the_step(strategy):
+    model = compiled(strategy, noisy_mlp)
+    model.optimizer.build(model.trainable_weights)
+
+    @function(strategy)
+    def step(x, y):
+        for _ in tf.range(2):
+            descend(model, x, y)
+        return tf.reduce_mean(model(x))
+
+    means = [step(*regression(7)) for _ in range(2)]
+    return {"means": means, "weights": flat(model.weights)}

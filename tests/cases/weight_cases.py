@@ -251,3 +251,16 @@ def case_float8_scales(strategy):
         return keras.Sequential([keras.Input((WIDTH,)), dense])
 
     return train(compiled(sharding(strategy), build), *regression(12))
+
+
+def case_a_table_under_xla(strategy):
+    return train(compiled(sharding(strategy), table, adam, jit_compile=True), *words(24))
+
+
+def case_tensorflows_moving_average(strategy):
+    with sharding(strategy).scope():
+        weight, averages = tf.Variable(tf.range(7.0)), tf.train.ExponentialMovingAverage(0.5)
+        for _ in range(2):
+            averages.apply([weight])
+            weight.assign(weight * 3)
+    return {"average": averages.average(weight).numpy()}

@@ -53,7 +53,6 @@ KERNELS = {
 def units_behind(drawn: tf.Tensor, units: tf.Tensor, device: str) -> tf.Tensor:
     """Returns how far a new operation's kernel is behind `drawn`, before it draws `units` more."""
     handle = graphs.plain_variable(np.int64(0), device, "kernel_count").handle
-    handle._tfdist_component = True
     reached = tf.ensure_shape(tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int64), [])
     tf.raw_ops.AssignVariableOp(resource=handle, value=drawn + units)
     return tf.maximum(drawn - reached, 0)

@@ -111,8 +111,6 @@ class RandomState:
                 value = tf.constant(start, tf.int64)
             devices = self._communicator.devices
             self._counters[kernel] = [graphs.plain_variable(value, d, "draws") for d in devices]
-            for counter in self._counters[kernel]:
-                counter.handle._tfdist_component = True
             if not is_seeded:
                 self._unseeded.add(kernel)
         return self._counters[kernel][replica]
