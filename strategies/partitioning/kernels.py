@@ -24,6 +24,8 @@ def outputs(
     """Computes an operation of the step on local `inputs`, and shows that to the tapes."""
     if op.type == "BatchMatMulV2" and inputs[1].shape.rank == 2 and not op.get_attr("adj_x"):
         return [_as_one_product(view, inputs[0], inputs[1], op.get_attr("adj_y"))]
+    if op.type == "BiasAdd" and inputs[0].shape.rank == 4 and view.lineage(inputs[1]).again:
+        inputs = [_kept_apart(view, inputs[0]), inputs[1]]
     local = create(inputs)
     if op.type == "SparseSoftmaxCrossEntropyWithLogits" and _is_slow_on_cpu(view, inputs[0]):
         with _tf.record.stop_recording():  # The tapes use the kernel's own gradient.
@@ -35,6 +37,20 @@ def _recorded(view: GlobalView, op: tf.Operation) -> Sequence[tf.Tensor]:
     if view.weights.can_gather_again(op):
         return view.weights.record_use(op)
     return record_operation(op).outputs
+
+
+def _kept_apart(view: GlobalView, images: tf.Tensor) -> tf.Tensor:
+    """Keeps oneDNN from joining a convolution with its sharded bias, in either pass.
+
+    The exchange of the bias lies between the two, so the graph would have a cycle.
+    """
+
+    def opaque(tensor: tf.Tensor) -> list[tf.Tensor]:  # Grappler would remove an identity.
+        return [tf.ensure_shape(tensor, images.shape)]
+
+    with _tf.record.stop_recording():
+        apart = opaque(images)
+    return view.replica.backward_order.record([images], apart, opaque)[0]
 
 
 def _as_one_product(

@@ -215,7 +215,7 @@ class ShardedWeights:
         self._uses.append(use := _Use(op))
 
         def backward(*grads: Any) -> Sequence[Any]:
-            grads = tuple(_apart_from_bias(op, tf.convert_to_tensor(grad)) for grad in grads)
+            grads = tuple(map(tf.convert_to_tensor, grads))
             with tf.control_dependencies(grads):
                 inputs, use.inputs = use.inputs or list(map(self._again, op.inputs)), None
             with tf.control_dependencies([] if self._fetches_ahead else self._last_gradient):
@@ -228,9 +228,7 @@ class ShardedWeights:
                     each.inputs = each.inputs or list(map(self._again, each.op.inputs))
             return results
 
-        with _tf.record.stop_recording():
-            apart = [_apart_from_bias(op, output) for output in op.outputs]
-        outputs = self._replica.backward_order.record(list(op.inputs), apart, backward)
+        outputs = self._replica.backward_order.record(list(op.inputs), op.outputs, backward)
         return outputs
 
     def _again(self, tensor: tf.Tensor) -> tf.Tensor:
@@ -263,14 +261,6 @@ class ShardedWeights:
             [partition.layout.rows_of(self._replica.global_index), *partition.layout.row_shape]
         )
         return GlobalTensor(local, Shard(0, partition))
-
-
-def _apart_from_bias(op: tf.Operation, tensor: tf.Tensor) -> tf.Tensor:
-    """Keeps oneDNN from joining a convolution with its bias, in either pass.
-
-    An exchange of the bias may lie between the two, and the graph would then have a cycle.
-    """
-    return tf.ensure_shape(tensor, tensor.shape) if op.type == "Conv2D" else tensor
 
 
 def _weight_of(graph: Any, handle: tf.Tensor) -> Any:
