@@ -19,7 +19,7 @@ from strategies.placement import Partial, Partition, Replicate, Shard, redistrib
 from strategies.placement.dealt import Dealt
 from strategies.placement.partition import length
 from strategies.replicas.gradients import is_recorded, record_operation
-from strategies.runtime import allocator
+from strategies.runtime import allocator, graphs
 from strategies.runtime.graphs import Rewired
 from strategies.variables.sharded_weight import Buffers, ShardedWeight
 from tfdist_values import _tf
@@ -155,7 +155,7 @@ class ShardedWeights:
             flat = tf.reshape(whole, [-1])
             rows = Partition.even(self._replica, length(flat))
             own = rows.own(flat)
-        with _tf.record.stop_recording():
+        with _tf.record.stop_recording(), graphs.not_colocated(self._replica.device):
             found = partition.look_up(table.local, own)
 
         def backward(grad: Any) -> list[tf.IndexedSlices]:

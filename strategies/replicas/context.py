@@ -14,6 +14,7 @@ from strategies.collectives.request import Request
 from strategies.collectives.shape_check import SharedCheck
 from strategies.replicas import gradients, scatter
 from strategies.replicas.scheduler import SyncPoint
+from strategies.runtime import graphs
 from strategies.runtime.patching import IN_GLOBAL_VIEW, setting
 from tfdist_values import _tf, regroup, select_replica
 
@@ -233,7 +234,9 @@ class ReplicaContext(tf.distribute.ReplicaContext):
                 is_alike = request.is_gradient or self.view is not None
                 check = self._check if is_alike and self.is_top_level() else None
                 self._check = check or SharedCheck()
-                return request.open(communicator.in_replica(self.index, request, options, check))
+                with graphs.not_colocated(self.device):
+                    results = communicator.in_replica(self.index, request, options, check)
+                return request.open(results)
             if not self.is_top_level() and self.count > 1:
                 raise RuntimeError(
                     f"{request.name} was called in tf.init_scope() while a step is traced, where "

@@ -82,6 +82,17 @@ def function_graph() -> Any:
     return graph
 
 
+@contextlib.contextmanager
+def not_colocated(device: str) -> Iterator[None]:
+    """Lifts any `colocate_with` of the caller's, which would keep operations off the host."""
+    graph = tf.compat.v1.get_default_graph()
+    with contextlib.ExitStack() as stack:
+        if graph._colocation_stack:
+            stack.enter_context(graph.colocate_with(None, ignore_existing=True))
+            stack.enter_context(tf.device(device))
+        yield
+
+
 def in_control_flow() -> bool:
     return not tf.executing_eagerly() and function_graph() is not tf.compat.v1.get_default_graph()
 

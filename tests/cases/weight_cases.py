@@ -264,3 +264,14 @@ def case_tensorflows_moving_average(strategy):
             averages.apply([weight])
             weight.assign(weight * 3)
     return {"average": averages.average(weight).numpy()}
+
+
+def case_a_lookup_that_is_placed_with_its_table(strategy):
+    """On a GPU, the exchanges of `tf.nn.embedding_lookup` must still reach the host."""
+    sharded = sharding(strategy)
+    with sharded.scope():
+        weight = tf.Variable(tf.sin(tf.reshape(tf.range(WORDS * 2.0), [WORDS, 2])))
+    look_up = getattr(sharded, "function", tf.function)(
+        lambda ids: tf.nn.embedding_lookup(weight, ids, max_norm=0.5)
+    )
+    return {"rows": look_up(words(7)[0])}

@@ -20,6 +20,7 @@ CASES = (
     "partition_cases.random_layers_in_fit_evaluate_and_predict",
     "batch_cases.synchronized_norm_one_row_short",
     "weight_cases.tied_frozen_and_adapted_weights",
+    "weight_cases.a_lookup_that_is_placed_with_its_table",
 )
 on_the_stand_in = pytest.mark.skipif(not IS_STAND_IN, reason="Needs the stand-in GPU")
 
