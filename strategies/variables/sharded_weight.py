@@ -47,8 +47,8 @@ class ShardedWeight(MirroredVariable):
     """A mirrored variable whose value is spread over the replicas' `shards`.
 
     Attributes:
-        assigned_digest: Stands for the last value that was assigned eagerly outside a replica.
-            Each worker keeps only its part of that, so all must have assigned the same.
+        assigned_digest: Stands for what has been assigned or added eagerly outside a replica.
+            Each worker keeps only its part of that, so all must have given the same.
     """
 
     def __init__(self, buffers: Sequence[tf.Variable], shards: Shards, reader: PieceReader) -> None:
@@ -194,6 +194,8 @@ class ShardedWeight(MirroredVariable):
         if tf.executing_eagerly() and write.effect is Effect.SET:
             self.assign_pieces(value)
             return self._result_of(write, [])
+        if tf.executing_eagerly():
+            self.assigned_digest = zlib.crc32(value.numpy().tobytes(), self.assigned_digest)
         done = [self._write_shard(i, write.method, value) for i in range(len(self._values))]
         return self._result_of(write, done)
 

@@ -275,3 +275,15 @@ def case_a_lookup_that_is_placed_with_its_table(strategy):
         lambda ids: tf.nn.embedding_lookup(weight, ids, max_norm=0.5)
     )
     return {"rows": look_up(words(7)[0])}
+
+
+def case_a_lone_write_is_refused(strategy):
+    if strategy.num_replicas_in_sync == 1:
+        return
+    needs_workers(strategy)
+    for method in ("assign", "assign_add"):
+        model = compiled(sharding(strategy), table, adam)
+        if strategy.is_chief:
+            getattr(model.weights[0].value, method)(tf.ones([WORDS, 4]))
+        with pytest.raises(ValueError, match="load or assign it on every worker"):
+            train(model, *words())
