@@ -71,7 +71,7 @@ class OnShards(CallState):
         return results, takes_shards
 
     def own_part(self, value: tf.Tensor, variable: Any) -> tf.Tensor:
-        """Returns the part of a whole value that belongs to what stands for a variable."""
+        """Returns this replica's shard of a whole value, or all of it if `variable` is no shard."""
         if not isinstance(shards := unwrapped(variable), Shards):
             return value
         own = shards.layout.own(value, self.replica.global_index)

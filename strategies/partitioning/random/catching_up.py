@@ -2,7 +2,7 @@
 
 No stateless operation draws what these two do, and their kernels keep their counters to
 themselves. So a kernel that is behind the step's count first draws the missing numbers, and drops
-them. That costs less than drawing them did the first time.
+them. The time for that grows with the numbers that were drawn before the backup.
 """
 
 from collections.abc import Callable
@@ -51,7 +51,10 @@ KERNELS = {
 
 
 def units_behind(drawn: tf.Tensor, units: tf.Tensor, device: str) -> tf.Tensor:
-    """Returns how far a new operation's kernel is behind `drawn`, before it draws `units` more."""
+    """Returns how far an operation's kernel is behind the step's count, which is `drawn`.
+
+    It keeps the kernel's own count in a new variable, and sets that to `drawn + units`.
+    """
     handle = graphs.plain_variable(np.int64(0), device, "kernel_count").handle
     reached = tf.ensure_shape(tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int64), [])
     tf.raw_ops.AssignVariableOp(resource=handle, value=drawn + units)
@@ -66,7 +69,7 @@ def draw(
     Each node of a graph has a kernel of its own, so one node in a loop makes all the draws.
     """
     inputs = list(map(tf.stop_gradient, inputs))
-    like = operation(*inputs)  # It gives the result's type and shape, and never runs.
+    like = operation(*inputs)  # Only its type and shape are used.
 
     def step(behind: tf.Tensor, _: Any) -> tuple[tf.Tensor, tf.Tensor]:
         units = tf.minimum(behind, _MOST_AT_ONCE)
