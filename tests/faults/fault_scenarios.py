@@ -14,8 +14,9 @@ import subprocess
 import sys
 import threading
 import time
-import timeit
+import types
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -507,19 +508,30 @@ def gathers_in_parts():
 
 
 def moves_large_arrays():
-    group, data = join()._workers.process_group, np.zeros(8 << 20, np.uint8)
+    """Worker 1 waits for worker 0, and must not sleep until a copy could have ended."""
+    group = join()._workers.process_group
+    rows = np.random.default_rng(0).integers(0, 256, (2, 8 << 20), np.uint8)
+    naps = []
 
-    def seconds(call):
-        def once():
-            with group.exchange("timed", 60) as transport:
-                call(transport)
+    def sleep(seconds):
+        naps.append(time.monotonic())
+        if ME == 1 and len(naps) == 1:
+            publish(f"sleeps-in-{name}", True)
+        time.sleep(seconds)
 
-        return min(timeit.repeat(once, number=1, repeat=10))
-
-    # A sum goes in small segments, so it shows what this machine can do.
-    limit = 8 * seconds(lambda transport: transport.sum(data.view(np.float32)))
-    assert seconds(lambda transport: transport.gather(data)) < limit
-    assert seconds(lambda transport: transport.broadcast(data, 0)) < limit
+    clock = types.SimpleNamespace(monotonic=time.monotonic, sleep=sleep)
+    # At 500 MB/s, a gather's segment of 1 MiB takes 2 ms, and a broadcast's 8 MiB take 16.
+    calls = (("gather", (), rows, 0.002), ("broadcast", (0,), rows[0], 0.016))
+    for name, arguments, expected, seconds in calls:
+        with group.exchange(name, 60) as transport:
+            if ME == 0:
+                wait_for(f"sleeps-in-{name}")
+            data, start = rows[ME].copy(), time.monotonic()
+            naps.clear()
+            with mock.patch("strategies.transport.mpi.time", clock):
+                result = getattr(transport, name)(data, *arguments)
+        np.testing.assert_array_equal(result, expected)
+        assert ME == 0 or naps[0] - start >= seconds
 
 
 def forks():
