@@ -12,7 +12,7 @@ from strategies.partitioning import moments, sparse_gradients, tape, tracer
 from strategies.partitioning.plan import Plan
 from strategies.partitioning.random import stateful
 from strategies.partitioning.view import GlobalView, Scope, current_view
-from strategies.replicas import count
+from strategies.replicas import average_loss, count
 from strategies.replicas.context import current_replica
 from strategies.runtime.patching import IN_GLOBAL_VIEW, IN_REPLICAS, Patch, Wrapper, setting
 from tfdist_values import _tf
@@ -33,7 +33,7 @@ def install() -> None:
             Patch(_tf.gen_nn_ops, "fused_batch_norm_v3", moments.fused_batch_norm),
             Patch(_tf.constant_op, "_constant_impl", _convert_numbers),
             *stateful.patches(),
-            *count.patches(),
+            *average_loss.patches(),
         ]
     )
     IN_GLOBAL_VIEW.add(

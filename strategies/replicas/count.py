@@ -15,11 +15,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from strategies.replicas.context import current_replica, in_run
+from strategies.replicas.context import in_run
 from strategies.runtime import user_code
 from strategies.runtime.logs import logger
-from strategies.runtime.patching import Patch, Wrapper
-from tfdist_values import _tf
+from strategies.runtime.patching import Wrapper
 
 _OPERATORS = {
     "add": np.add,
@@ -132,37 +131,6 @@ def current(value: Any) -> Any:
     if is_short and any(isinstance(item, _Dependent) for item in value):
         return list(map(current, value))
     return value
-
-
-def patches() -> list[Patch]:
-    """Returns the patches with which `tf.nn.compute_average_loss` divides by the whole batch."""
-
-    def plain(_: Wrapper) -> int:
-        """From TensorFlow 2.22 on, that function takes nothing but a Python integer."""
-        return operator.index(current(tf.distribute.get_strategy().num_replicas_in_sync))
-
-    name = "_get_num_replicas_in_sync"
-    return [
-        *[Patch(_tf.nn_impl_distribute, name, plain)] * hasattr(_tf.nn_impl_distribute, name),
-        Patch(tf.nn, "compute_average_loss", _average_loss),
-    ]
-
-
-def _average_loss(
-    original: Wrapper,
-    per_example_loss: Any,
-    sample_weight: Any = None,
-    global_batch_size: Any = None,
-) -> tf.Tensor:
-    """Counts the rows in `strategy.run`. TensorFlow would take all shares to be equal."""
-    replica = current_replica()
-    has_own_rows = replica is not None and replica.view is None and not replica.is_setting_up()
-    if replica is not None and has_own_rows and global_batch_size is None and replica.count > 1:
-        per_example_loss = tf.convert_to_tensor(per_example_loss)
-        if per_example_loss.shape.rank != 0:  # TensorFlow has its own error for a scalar.
-            rows = tf.shape(per_example_loss, tf.int64)[0]
-            (global_batch_size,) = replica.reduce("SUM", [rows], "loss count")
-    return original(per_example_loss, sample_weight, global_batch_size)
 
 
 def scale(original: Wrapper, x: Any, y: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import threading
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -33,16 +34,27 @@ class Patch(NamedTuple):
     name: str
     wrapper: Wrapper
 
+    @classmethod
+    def inside(cls, decorated: Any, wrapper: Wrapper) -> "Patch":
+        """Wraps the function that a decorator calls, so that `from ... import` cannot miss it."""
+        (cell,) = decorated.__closure__
+        return cls(cell, "cell_contents", wrapper)
+
+    def _current(self) -> Any:
+        if isinstance(self.owner, types.CellType):
+            return self.owner.cell_contents
+        return vars(self.owner)[self.name]
+
     def apply(self) -> Callable[[], None]:
         """Sets the wrapper. Returns a function that takes it off, unless another is on top."""
-        original = vars(self.owner)[self.name]
+        original = self._current()
 
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
             return self.wrapper(original, *args, **kwargs)
 
         def undo() -> None:
-            if vars(self.owner)[self.name] is patched:
+            if self._current() is patched:
                 setattr(self.owner, self.name, original)
 
         setattr(self.owner, self.name, patched)
