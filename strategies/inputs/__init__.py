@@ -4,6 +4,6 @@ Read `dataset.py` first, and then `shard_policy.py`, which picks each worker's r
 
 - `division.py` is the default route, on which each row is loaded by one worker. `rewriting/`
   changes the user's pipeline for it.
-- `sharding.py` and `loaded_feeds.py` hold the feeds, which turn a pipeline's elements into steps.
+- `feeds/` turns a pipeline's elements into steps.
 - `stages.py` and `inspection.py` look at a pipeline without running it.
 """

@@ -12,10 +12,12 @@ from strategies.collectives.communicator import Communicator
 from strategies.inputs import batch_spec as batches
 from strategies.inputs import gpu_prefetch, shard_policy
 from strategies.inputs.batch_spec import Layout
+from strategies.inputs.feeds.base import Feed, Route
+from strategies.inputs.feeds.global_batches import GlobalBatches, WholeBatches
+from strategies.inputs.feeds.replica_batches import ReplicaBatches
 from strategies.inputs.inspection import Pipeline
 from strategies.inputs.iterator import DistributedIterator
 from strategies.inputs.shard_policy import PLAIN
-from strategies.inputs.sharding import Feed, GlobalBatches, ReplicaBatches, Route, WholeBatches
 from strategies.inputs.specs import Components, DistributedDatasetSpec
 from tfdist_values import _tf
 

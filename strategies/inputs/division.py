@@ -10,15 +10,16 @@ import tensorflow as tf
 
 from strategies.collectives.communicator import Communicator
 from strategies.collectives.host import Workers
-from strategies.inputs import loaded_feeds, sharding, stages
+from strategies.inputs import stages
 from strategies.inputs.batch_spec import Layout
+from strategies.inputs.feeds.base import Feed, Route, padded, retyped
+from strategies.inputs.feeds.loaded import JoinedBatches, LoadedBatches, OwnSlices
 from strategies.inputs.inspection import Pipeline
 from strategies.inputs.rewriting import agreement, copies, readers, seeding
 from strategies.inputs.rewriting.agreement import IndivisibleError
 from strategies.inputs.rewriting.loading import Division, Loader
 from strategies.inputs.rewriting.passes import Passes, Start
 from strategies.inputs.rewriting.plan import Plan, make_plan
-from strategies.inputs.sharding import Feed, Route
 from strategies.runtime.logs import logger
 from tfdist_values import _tf
 
@@ -152,13 +153,13 @@ class _Rewritten:
         loader = Loader(plan.stream.work, loaded, communicator, as_released)
         self.feed: Feed
         if workers.size == 1:
-            self.feed = loaded_feeds.LoadedBatches(communicator, layout)
+            self.feed = LoadedBatches(communicator, layout)
             self._load, self._filler_mark = loader.everything, 0
         elif plan.division is Division.SLICES:
-            self.feed = loaded_feeds.OwnSlices(communicator, layout)
+            self.feed = OwnSlices(communicator, layout)
             self._load, self._filler_mark = loader.slices, communicator.first_replica
         else:
-            self.feed = loaded_feeds.JoinedBatches(communicator, layout, loaded, plan.final)
+            self.feed = JoinedBatches(communicator, layout, loaded, plan.final)
             self._load = functools.partial(loader.parts, division=plan.division)
             self._filler_mark = workers.index
         self.feed.place(source._options)
@@ -180,10 +181,10 @@ class _Rewritten:
                 self._unskipped = self.dataset(self.plan.stream.tickets)
             return self._unskipped
         elements = copies.in_order(self._load(tickets))
-        if not isinstance(self.feed, loaded_feeds.JoinedBatches):
+        if not isinstance(self.feed, JoinedBatches):
             # Only here is it known whether the slices have one size.
-            elements = sharding.retyped(elements, (*elements.element_spec[:2], self.feed._specs))
-        return sharding.padded(elements, self._filler_mark, elements.element_spec[2], self._buffer)
+            elements = retyped(elements, (*elements.element_spec[:2], self.feed._specs))
+        return padded(elements, self._filler_mark, elements.element_spec[2], self._buffer)
 
 
 class Cursor:

@@ -14,8 +14,9 @@ import numpy as np
 import tensorflow as tf
 
 from strategies.inputs import batch_spec
+from strategies.inputs.feeds.base import Route
+from strategies.inputs.feeds.global_batches import GlobalBatches
 from strategies.inputs.inspection import Pipeline
-from strategies.inputs.sharding import GlobalBatches, Route
 
 _INT64 = np.dtype(np.int64)
 

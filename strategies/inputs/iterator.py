@@ -9,8 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from strategies.inputs import closing, gpu_prefetch
+from strategies.inputs.feeds.base import Feed, Route
+from strategies.inputs.feeds.global_batches import GlobalBatches
 from strategies.inputs.shard_policy import DIVIDED, PLAIN
-from strategies.inputs.sharding import Feed, GlobalBatches, Route
 from strategies.inputs.specs import DistributedIteratorSpec
 from strategies.runtime import timeline
 from tfdist_values import _tf

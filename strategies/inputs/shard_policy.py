@@ -11,12 +11,14 @@ import tensorflow as tf
 from strategies.collectives.communicator import Communicator
 from strategies.collectives.host import Workers
 from strategies.inputs import batch_spec as batches
-from strategies.inputs import sharding, stages
+from strategies.inputs import stages
 from strategies.inputs.batch_spec import Layout
 from strategies.inputs.division import DividedInput, warn_undivided
+from strategies.inputs.feeds.base import IDLE, Feed, Route, different_lists, padded, retyped
+from strategies.inputs.feeds.global_batches import GlobalBatches
+from strategies.inputs.feeds.replica_batches import ReplicaBatches
 from strategies.inputs.inspection import Pipeline, file_keys, names_digest, sharded
 from strategies.inputs.rewriting import copies
-from strategies.inputs.sharding import Feed, GlobalBatches, ReplicaBatches, Route
 from strategies.runtime.logs import logger
 from tfdist_values import _tf
 
@@ -101,9 +103,9 @@ def _everything(
 
     @functools.cache
     def idle() -> Route:
-        fillers = sharding.padded(None, sharding.IDLE, layout.specs, 1)
+        fillers = padded(None, IDLE, layout.specs, 1)
         # A filler's own shapes are narrower.
-        return Route(feed, [sharding.retyped(fillers, plain().datasets[0].element_spec)])
+        return Route(feed, [retyped(fillers, plain().datasets[0].element_spec)])
 
     if to_run is None:
         plain()  # A dataset that a graph has made can only be extended in that graph.
@@ -183,7 +185,7 @@ def _by_file(
         )
         for worker, digest in enumerate(digests):
             if digest != digests[0]:
-                raise sharding.different_lists(worker)
+                raise different_lists(worker)
         return PLAIN
 
     shards.choose = lambda in_graph: compare_lists()

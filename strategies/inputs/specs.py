@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from strategies.inputs.sharding import Feed
+from strategies.inputs.feeds.base import Feed
 
 
 class Components(NamedTuple):

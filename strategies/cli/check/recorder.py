@@ -18,8 +18,8 @@ import wrapt
 from strategies.base import SynchronousStrategy
 from strategies.cli.check.records import Records, Update
 from strategies.cluster.devices import resolve_devices
+from strategies.inputs.feeds.global_batches import WholeBatches
 from strategies.inputs.iterator import DistributedIterator
-from strategies.inputs.sharding import WholeBatches
 from strategies.keras_support import checking
 from strategies.replicas.context import current_replica, in_run
 from strategies.runtime import graphs, user_code

@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from strategies.inputs import dataset as inputs
 from strategies.inputs import replica_rows
+from strategies.inputs.feeds.global_batches import WholeBatches
 from strategies.inputs.inspection import Pipeline
 from strategies.inputs.iterator import DistributedIterator
-from strategies.inputs.sharding import WholeBatches
 from strategies.keras_support import adoption
 from strategies.keras_support.fit import alone, metrics
 from strategies.keras_support.scope import communicator_of, is_keras

@@ -19,8 +19,8 @@ import tensorflow as tf
 from strategies.collectives.host import Workers
 from strategies.health import reports
 from strategies.inputs.dataset import DistributedDataset
+from strategies.inputs.feeds.replica_batches import ReplicaBatches
 from strategies.inputs.rewriting import seeding
-from strategies.inputs.sharding import ReplicaBatches
 from strategies.keras_support.resume import backup, backup_state, checks, csv_logs
 from strategies.keras_support.resume.clock import Clock
 from strategies.keras_support.resume.progress import Progress

@@ -14,7 +14,8 @@ from strategies.checkpoint import nests
 from strategies.cluster.environment import is_on
 from strategies.collectives.host import Workers
 from strategies.inputs import batch_spec
-from strategies.inputs.sharding import ReplicaBatches, WholeBatches
+from strategies.inputs.feeds.global_batches import WholeBatches
+from strategies.inputs.feeds.replica_batches import ReplicaBatches
 from strategies.keras_support.resume import python_state
 from strategies.keras_support.resume.replay import Replay, seed_variables
 from strategies.keras_support.resume.validation import Validation

@@ -12,9 +12,11 @@ import tensorflow as tf
 
 from strategies.collectives.communicator import Communicator
 from strategies.inputs.batch_spec import Layout, filler, with_rows
+from strategies.inputs.feeds.base import OWN_DATA
+from strategies.inputs.feeds.global_batches import GlobalBatches, WholeBatches
+from strategies.inputs.feeds.replica_batches import ReplicaBatches
 from strategies.inputs.inspection import Pipeline
 from strategies.inputs.rewriting.functions import called_with
-from strategies.inputs.sharding import OWN_DATA, GlobalBatches, ReplicaBatches, WholeBatches
 from tfdist_values import PerReplicaSpec
 
 
