@@ -1,10 +1,13 @@
 """Has Keras initialize, save and load a sharded weight piece by piece."""
 
+import dataclasses
 import math
+import os
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import h5py
 import keras
 import numpy as np
 import tensorflow as tf
@@ -119,9 +122,27 @@ class _Stored(np.lib.mixins.NDArrayOperatorsMixin):
     def __getitem__(self, index: Any) -> np.ndarray:
         if not isinstance(index, slice) or index.step is not None:
             return np.asarray(self)[index]
-        piece = self._dataset[index]
-        is_bfloat16 = self._dataset.attrs.get("dtype") == "bfloat16"
-        return piece.view(tf.bfloat16.as_numpy_dtype) if is_bfloat16 else piece
+        return _read_rows(self._dataset, index)
+
+    def in_file(self) -> "_InFile":
+        return _InFile(os.path.abspath(self._dataset.file.filename), self._dataset.name)
+
+
+@dataclasses.dataclass
+class _InFile:
+    """Yields slices of an array in a weights file that Keras has closed."""
+
+    path: str
+    name: str
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        with h5py.File(self.path, "r") as file:
+            return _read_rows(file[self.name], rows)
+
+
+def _read_rows(dataset: Any, rows: slice) -> np.ndarray:
+    is_bfloat16 = dataset.attrs.get("dtype") == "bfloat16"
+    return dataset[rows].view(tf.bfloat16.as_numpy_dtype) if is_bfloat16 else dataset[rows]
 
 
 tf.register_tensor_conversion_function(
@@ -138,7 +159,7 @@ def _assign(original: Wrapper, self: keras.Variable, value: Any) -> Any:
         is_array and is_outside and tf.executing_eagerly() and isinstance(weight, ShardedWeight)
     ):
         return original(self, value)
-    weight.assign_pieces(value)
+    weight.assign_pieces(value, file=value.in_file() if isinstance(value, _Stored) else None)
     return value
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from strategies.collectives.host import Workers
-from strategies.variables import large
+from strategies.variables import assignments, large
 from strategies.variables.sharded import ShardedVariable
 from strategies.variables.sharded_weight import ShardedWeight
 from tfdist_values import MirroredVariable, _tf
@@ -45,11 +45,12 @@ def take_from(workers: Workers, variables: Sequence[MirroredVariable], root: int
     """Gives all workers `root`'s values. Returns whether each of its own was further off."""
     differed = []
     for variable in variables:
-        if isinstance(variable, _SHARDED):
-            raise ValueError(
-                f"The workers have assigned different values to {variable.name!r}. It is "
-                "sharded, and each keeps only a part of it, so load or assign it on every worker."
-            )
+        if isinstance(variable, ShardedVariable):
+            raise assignments.DifferentValuesError(variable.name)
+        if isinstance(variable, ShardedWeight):
+            differed.append(workers.index != root)
+            assignments.take_from(workers, variable, root)
+            continue
         own = _array(variable)
         (theirs,) = workers.broadcast_arrays("a variable", [own], root)
         differed.append(not _within_rounding(own, theirs))

@@ -1,5 +1,6 @@
 """Reads sharded weights piece by piece: on all workers together, or for one that writes a file."""
 
+import contextlib
 import itertools
 import os
 import weakref
@@ -15,6 +16,7 @@ from strategies.health.messages import describe
 from strategies.runtime import graphs
 from strategies.runtime.patching import setting
 from strategies.transport import buffers
+from strategies.variables import assignments
 
 _REQUEST = "the request for a piece of a sharded variable"
 
@@ -108,13 +110,16 @@ class PieceReader:
             if isinstance(asked, str):
                 message = f"worker {root} raised {asked} while writing {path}."
                 raise tf.errors.AbortedError(None, None, message)
-            self._collect(self._weights[asked[0]], asked[1], asked[2], root)
+            with contextlib.suppress(assignments.DifferentValuesError):  # The writer passes it on.
+                self._collect(self._weights[asked[0]], asked[1], asked[2], root)
 
     def _tell(self, message: Any, root: int) -> Any:
         return self.workers.gather_json(_REQUEST, message)[root]
 
     def _collect(self, weight: Any, start: int, stop: int, root: int | None) -> list[np.ndarray]:
         """Returns every replica's rows of a piece, on `root` or else on all workers."""
+        if start == 0:
+            assignments.agree(self.workers, weight)
         own, name = np.stack(weight.own_pieces(start, stop)), f"a piece of {weight.shards.label}"
         if root is None:
             by_worker = self.workers.gather_arrays(name, [own])

@@ -6,6 +6,7 @@ variable, which it restores into a plain one by itself.
 
 import contextlib
 import os
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,25 +58,41 @@ def _save(original: Wrapper, saver: Any, file_prefix: Any, *args: Any, **kwargs:
 
 
 def _restore(original: Wrapper, saver: Any, file_prefix: Any, *args: Any, **kwargs: Any) -> Any:
-    weights = _sharded_weights(saver)
+    if not (weights := _sharded_weights(saver)):
+        return original(saver, file_prefix, *args, **kwargs)
+    prefix = _path(file_prefix)
+    # This has a line for each tensor that is stored in one piece, which starts with its key.
+    listing = b"\n" + tf.train.load_checkpoint(prefix).debug_string()
     for key, weight in weights.items():
-        weight.assign_pieces(_Stored(_path(file_prefix), key, weight))
+        stored = _Stored(prefix, key, weight, is_sliced=f"\n{key} (".encode() not in listing)
+        weight.assign_pieces(stored, file=stored)
     with _without(saver, weights):
         return original(saver, file_prefix, *args, **kwargs)
 
 
 class _Stored:
-    """Yields slices of a variable in a checkpoint."""
+    """Yields the slices of a variable in a checkpoint, in order."""
 
-    def __init__(self, prefix: str, key: str, weight: ShardedWeight) -> None:
-        self._prefix, self._key, self._weight = prefix, key, weight
+    def __init__(self, prefix: str, key: str, weight: ShardedWeight, is_sliced: bool) -> None:
+        self._prefix, self._key, self._weight = prefix, key, weakref.proxy(weight)
+        self._is_sliced = is_sliced
+        self._whole: Any = None
 
     def __getitem__(self, rows: slice) -> np.ndarray:
+        if self._is_sliced:
+            return self._read(rows.start, rows.stop)
+        # TensorFlow would read all of such a variable for each slice, so it is kept until the last.
+        length = self._weight.shape[0]
+        whole = self._read(0, length) if rows.start == 0 else self._whole
+        self._whole = whole if rows.stop < length else None
+        return whole[rows]
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
         with tf.device("CPU:0"):
             (piece,) = tf.raw_ops.RestoreV2(
                 prefix=os.fsencode(self._prefix),
                 tensor_names=[self._key],
-                shape_and_slices=[_slice_spec(self._weight, rows.start, rows.stop)],
+                shape_and_slices=[_slice_spec(self._weight, start, stop)],
                 dtypes=[self._weight.dtype],
             )
         return piece._numpy()
@@ -93,8 +110,14 @@ def _slice_spec(weight: ShardedWeight, start: int, stop: int) -> str:
 def _sharded_weights(saver: Any) -> dict[str, ShardedWeight]:
     """Returns them by their keys. A saver that is traced reads them whole."""
     entries = (entry for task in saver._shardable_tensors_by_task.values() for entry in task)
-    found = {e.checkpoint_key: unwrapped(e.trackable) for e in entries if tf.executing_eagerly()}
+    found = {e.checkpoint_key: _variable(e.trackable) for e in entries if tf.executing_eagerly()}
     return {key: value for key, value in found.items() if isinstance(value, ShardedWeight)}
+
+
+def _variable(trackable: Any) -> Any:
+    """To restore a variable, TensorFlow wraps it twice: in a saveable, and that in a converter."""
+    saveable = getattr(trackable, "obj", None)
+    return unwrapped(getattr(saveable, "_trackable", trackable))
 
 
 @contextlib.contextmanager

@@ -31,6 +31,8 @@ from tfdist_values._context import in_update
 from tfdist_values._writes import Effect, Target, Write
 
 _PIECE_BYTES = 8 << 20
+# Added to a digest by a step, so that it shows if one worker alone loads the same file again.
+_USED = 1 << 32
 
 
 class Shards(MirroredVariable):
@@ -49,7 +51,10 @@ class ShardedWeight(MirroredVariable):
     Attributes:
         assigned_digest: Stands for what has been assigned or added eagerly outside a replica.
             Each worker keeps only its part of that, so all must have given the same.
+        file: Yields slices of the last assigned value, if that was loaded from a file.
     """
+
+    file: Any = None
 
     def __init__(self, buffers: Sequence[tf.Variable], shards: Shards, reader: PieceReader) -> None:
         strategy: Any = shards.distribute_strategy
@@ -90,6 +95,7 @@ class ShardedWeight(MirroredVariable):
             self._prepare()
         elif tf.executing_eagerly():
             self.empty_buffers()
+            self.assigned_digest |= _USED
 
     def shards_for_graph(self) -> Shards:
         """Returns the shards, which will hold what eager code has written when the graph runs."""
@@ -103,6 +109,7 @@ class ShardedWeight(MirroredVariable):
                 for buffer in self._values:
                     write_whole(buffer, whole)
             self._is_whole_eagerly = True
+            self.assigned_digest |= _USED
 
     def empty_buffers(self) -> None:
         """Takes what eager code has written back to the shards. This makes no exchange."""
@@ -208,11 +215,11 @@ class ShardedWeight(MirroredVariable):
         for start in range(0, self.shape[0], step):
             yield start, min(start + step, self.shape[0])
 
-    def assign_pieces(self, source: Any) -> None:
-        """Assigns from anything whose first axis can be sliced, such as a file's dataset."""
+    def assign_pieces(self, source: Any, file: Any = None) -> None:
+        """Assigns from anything whose first axis can be sliced. `file` can read the same later."""
         self.empty_buffers()
         exchange_buffers.release()  # The pieces take the place of the last step's.
-        self.assigned_digest = 0
+        self.assigned_digest, self.file = 0, file
         count, first = self.layout.count, self._communicator.first_replica
         for start, stop in self.pieces():
             piece = np.asarray(source[start:stop], self.dtype.as_numpy_dtype, order="C")

@@ -287,3 +287,68 @@ def case_a_lone_write_is_refused(strategy):
             getattr(model.weights[0].value, method)(tf.ones([WORDS, 4]))
         with pytest.raises(ValueError, match="load or assign it on every worker"):
             train(model, *words())
+        with pytest.raises(ValueError, match="load or assign it on every worker"):
+            model.get_weights()
+        with pytest.raises((ValueError, tf.errors.AbortedError), match="assigned different values"):
+            model.save(path("mixed.keras"))
+
+
+def case_the_chief_loads_alone(strategy):
+    def loaded(load):
+        model = compiled(sharding(strategy), table, adam)
+        if getattr(strategy, "is_chief", True):
+            load(model)
+        return model
+
+    def load_weights(model):
+        model.load_weights(path("start.weights.h5"))
+
+    start = compiled(sharding(strategy), table, adam)
+    start.set_weights([np.cos(weight) for weight in start.get_weights()])
+    with small_pieces():
+        start.save_weights(path("start.weights.h5"))
+        prefix = tf.train.Checkpoint(w=start.weights[0].value).write(path("start"))
+        loaded(load_weights).save(path("again.keras"))
+        restored = loaded(lambda m: tf.train.Checkpoint(w=m.weights[0].value).read(prefix))
+        model = loaded(load_weights)
+        first = train(model, *words(), epochs=1)
+        if getattr(strategy, "is_chief", True):
+            tf.train.Checkpoint(w=model.weights[0].value).read(prefix)
+        return {
+            **first,
+            "again": flat(model.get_weights()),
+            "saved": flat(keras.saving.load_model(path("again.keras")).get_weights()),
+            "restored": flat(restored.get_weights()),
+        }
+
+
+def case_a_lone_load_from_a_file_that_has_gone_is_refused(strategy):
+    if strategy.num_replicas_in_sync == 1:
+        return
+    needs_workers(strategy)
+    model = compiled(sharding(strategy), table, adam)
+    model.save_weights(path("start.weights.h5"))
+    train(model, *words(), epochs=1)
+    if strategy.is_chief:
+        model.load_weights(path("start.weights.h5"))
+        os.remove(path("start.weights.h5"))
+    with pytest.raises(ValueError, match="load or assign it on every worker"):
+        model.evaluate(*words(), verbose=0)
+
+
+def case_a_checkpoint_is_read_in_pieces_and_only_once(strategy):
+    sharded, start, result = sharding(strategy), tf.sin(tf.range(WORDS * 4.0)), {}
+    for name, each, most in (("sliced", sharded, 16), ("whole", tf.distribute.get_strategy(), 92)):
+        with each.scope():
+            saved = tf.Variable(start)
+        with sharded.scope():
+            fresh = tf.Variable(0 * start)
+        with small_pieces():
+            own = name if each is sharded else f"{name}-{os.getpid()}"
+            prefix = tf.train.Checkpoint(weight=saved).write(path(own))
+            with mock.patch.object(tf.raw_ops, "RestoreV2", wraps=tf.raw_ops.RestoreV2) as read:
+                tf.train.Checkpoint(weight=fresh).read(prefix).assert_consumed()
+        lengths = [int(c.kwargs["shape_and_slices"][0].split(",")[1]) for c in read.call_args_list]
+        assert sharded is strategy or (sum(lengths) == 92 and most - 4 < max(lengths) <= most)
+        result[name] = fresh.numpy()
+    return result
