@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, cast
 
@@ -30,6 +31,10 @@ class DistributedDataset(tf.distribute.DistributedDataset):
     _prefetches_to_gpus = _is_uncut = False
     # Only for a pipeline in which making an iterator changes nothing, as it would a shuffle's seed.
     _opens_on_first_use = False
+    # Only for a pipeline whose passes are all alike, and are read eagerly. One tf.data iterator
+    # then serves them all, as a new one takes 5 ms for each of the pipeline's functions.
+    _has_equal_passes = False
+    _latest: Callable[[], DistributedIterator | None] = staticmethod(lambda: None)
 
     def __init__(
         self,
@@ -53,7 +58,11 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         if tf.inside_function():  # The graph may outlive this object.
             graph = tf.compat.v1.get_default_graph()
             graph._tfdist_inputs = [*getattr(graph, "_tfdist_inputs", ()), self]
-        return DistributedIterator.of(self, *self._route(tf.inside_function()))
+        iterator = DistributedIterator.of(self, *self._route(tf.inside_function()))
+        if iterator._repeats:
+            iterator._take_over(self._latest())
+            self._latest = weakref.ref(iterator)
+        return iterator
 
     def _route(self, in_graph: bool, name: str | None = None) -> tuple[str, Route]:
         """Opens a route, by default the one that a new iterator takes. This may be a collective."""

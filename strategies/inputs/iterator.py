@@ -30,6 +30,7 @@ class DistributedIterator(
     _cursor: Any = None
     _position: "_Position | None" = None
     _route = PLAIN
+    _repeats = False  # Whether its pipeline starts again after the data and one filler.
     _python_is_ending = staticmethod(sys.is_finalizing)  # By then, a module's names may be None.
 
     def __init__(self, feed: Feed, iterators: Sequence[Any], serial: tf.Tensor) -> None:
@@ -53,6 +54,10 @@ class DistributedIterator(
     def _read_from(self, name: str, route: Route) -> None:
         self._feed, self._cursor, self._route = route.feed, route.cursor, name
         owner = self._owner
+        self._repeats = owner._has_equal_passes and name == PLAIN
+        if self._repeats:
+            passes = [dataset.take(owner.cardinality + 1).repeat() for dataset in route.datasets]
+            route = route._replace(datasets=passes)
         self._opened = functools.cache(lambda: tuple(owner._iterators(route)))
         if not owner._opens_on_first_use:
             self._opened()
@@ -61,6 +66,17 @@ class DistributedIterator(
         if route.cursor is not None:
             with tf.init_scope():
                 route.cursor.count_passes()
+
+    def _take_over(self, earlier: "DistributedIterator | None") -> None:
+        """Reads on in an earlier iterator's repeating pipeline, if that is between two passes."""
+        if earlier is None:
+            return
+        if earlier._steps_left == 0 and earlier._last is not None:
+            for iterator in earlier._iterators:
+                iterator.get_next()  # The filler.
+        elif earlier._steps_left != self._steps_left:
+            return
+        self._opened, earlier._opened = earlier._opened, self._opened
 
     def _go_on_from(self, route: Route) -> None:
         """Reads other datasets of the same route."""
@@ -106,7 +122,7 @@ class DistributedIterator(
 
     def __del__(self) -> None:
         """An unfinished pipeline closes here if it may hold a generator or a cache's lock."""
-        has_ended, cursor = self._steps_left == 0, self._cursor
+        has_ended, cursor = self._steps_left == 0 or self._repeats, self._cursor
         may_linger = has_ended or (cursor is not None and not cursor.pipeline.has_file_cache)
         if may_linger and not self._python_is_ending():
             last_references, self.__dict__ = self.__dict__, {}

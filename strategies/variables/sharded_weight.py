@@ -30,7 +30,7 @@ from tfdist_values import MirroredVariable, _tf
 from tfdist_values._context import in_update
 from tfdist_values._writes import Effect, Target, Write
 
-_PIECE_BYTES = 8 << 20
+_PIECE_BYTES = 2 << 20
 # Added to a digest by a step, so that it shows if one worker alone loads the same file again.
 _USED = 1 << 32
 

@@ -41,9 +41,12 @@ def create(original: Wrapper, self: Any, *args: Any, **kwargs: Any) -> None:
     else:
         dataset = (shared._uncut() or shared) if is_divided else shared
         is_read_eagerly = is_divided and self.steps_per_execution == 1
-        self._distributed_dataset = dataset._with_gpu_prefetch(is_read_eagerly)
-        # After each epoch Keras makes an iterator that it seldom reads, which takes 40 ms or so.
-        self._distributed_dataset._opens_on_first_use = type(adapter) is ArrayDataAdapter
+        dataset = self._distributed_dataset = dataset._with_gpu_prefetch(is_read_eagerly)
+        if type(adapter) is ArrayDataAdapter:
+            # After each epoch Keras makes an iterator that it seldom reads, which takes 40 ms.
+            dataset._opens_on_first_use = True
+            is_whole = is_read_eagerly and dataset._is_uncut and dataset.cardinality > 0
+            dataset._has_equal_passes = is_whole and not dataset._pipeline.is_random
     if shared._feed.workers.size > 1:
         # Weakly, as a cycle would keep its pipeline running until the next collection.
         epochs, flags = weakref.ref(self), shared._feed.workers.flags
