@@ -51,8 +51,11 @@ class SynchronousStrategy(tf.distribute.Strategy):
         self._shard_optimizer = shard_optimizer
         self._count_conversions: Conversions = {}
         local = device_names.resolve_devices(devices)
-        mine = [local, device_names.gpu_identities(local)]
-        members, gpu_identities = zip(*workers.gather_json("start-up", mine), strict=True)
+        mine = [local, device_names.gpu_identities(local), device_names.has_one_core(local[0])]
+        members, gpu_identities, one_core = zip(*workers.gather_json("start-up", mine), strict=True)
+        # One core gains little from gathering a weight ahead, and would hold several at once.
+        # That changes the order of the exchanges, so the workers decide together.
+        self._fetches_ahead = not all(one_core)
         gpus = [gpu for on_worker in gpu_identities for gpu in on_worker]
         algorithm = choose_algorithm(
             cross_device_ops,

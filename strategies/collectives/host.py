@@ -19,7 +19,7 @@ from strategies.collectives.rules import Rule
 from strategies.health.rollback import Rollback
 from strategies.runtime import allocator, graphs
 from strategies.transport.base import Transport
-from strategies.transport.buffers import as_tensor
+from strategies.transport.buffers import LARGEST_SMALL_BLOCK, as_tensor
 from strategies.transport.process_group import ProcessGroup
 from tfdist_values import _tf
 
@@ -143,6 +143,22 @@ class Workers:
                 for order in orders:
                     order.step()
         return list(results)
+
+    def after_freeing_results(self, copy: tf.Tensor) -> tf.Tensor:
+        """Returns a graph's copy of an exchange's large result, once the original has been freed.
+
+        TensorFlow frees an array that came from Python only when it next calls Python.
+        """
+        is_large = graphs.nbytes(copy) > LARGEST_SMALL_BLOCK
+        if self.process_group is None or tf.executing_eagerly() or not is_large:
+            return copy
+        first, shape = tf.reshape(copy, [-1])[0], np.array(copy.shape, np.int64)
+        # The call gives the shape, as TensorFlow would prune one that is only waited for.
+        with tf.device(self.host):
+            given = tf.numpy_function(lambda _: shape, [first], tf.int64, stateful=False)
+        result = tf.reshape(copy, given)
+        result.set_shape(copy.shape)
+        return result
 
     def order_later_exchanges(self) -> None:
         """Makes the graph's later exchanges wait for the current control dependencies."""

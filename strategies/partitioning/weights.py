@@ -11,7 +11,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from strategies.cluster.devices import has_one_core
 from strategies.partitioning import rules, sizes
 from strategies.partitioning.global_tensor import GlobalTensor, Origin
 from strategies.partitioning.plan import Plan
@@ -57,9 +56,9 @@ class ShardedWeights:
         # The handle of the weight that a local tensor is, but for its dtype.
         self._handles: dict[GlobalTensor, tf.Tensor] = {}
         self._uses: list[_Use] = []
-        # One core gains little from fetching a weight ahead, and would hold several at once.
-        self._fetches_ahead = not has_one_core(self._replica.device)
+        self._fetches_ahead = self._replica.strategy._fetches_ahead
         self._last_gradient: list[tf.Tensor] = []
+        self._last_results: list[tf.Operation] = []
 
     def find(self, tensor: Any) -> GlobalTensor | None:
         """Returns what the replicas hold for a tensor, if that is dealt out like a weight."""
@@ -196,7 +195,8 @@ class ShardedWeights:
         def backward(grad: Any) -> list[Any]:
             if isinstance(grad, tf.IndexedSlices) and handles:  # The optimizer must see it sparse.
                 return [None, tf.cast(grad, _weight_of(self._view.graph, handles[0]).dtype)]
-            self._last_gradient = [partition.sum_own(tf.convert_to_tensor(grad))]
+            with tf.control_dependencies(self._last_results):  # By then the weight is freed.
+                self._last_gradient = [partition.sum_own(tf.convert_to_tensor(grad))]
             return [*self._last_gradient, *[None] * len(handles)]
 
         if is_recorded(value.local):
@@ -211,19 +211,17 @@ class ShardedWeights:
 
     def record_use(self, op: tf.Operation) -> Sequence[tf.Tensor]:
         """Shows the tapes an operation whose backward pass is to gather its weights again."""
-        earlier = self._uses[-1:]
+        earlier = self._uses[-1:] if self._fetches_ahead else []
         self._uses.append(use := _Use(op))
 
         def backward(*grads: Any) -> Sequence[Any]:
             grads = tuple(map(tf.convert_to_tensor, grads))
-            with tf.control_dependencies(grads):
+            with tf.control_dependencies([*grads, *self._last_gradient]):
                 inputs, use.inputs = use.inputs or list(map(self._again, op.inputs)), None
-            with tf.control_dependencies([] if self._fetches_ahead else self._last_gradient):
-                seen = Rewired(op, inputs=inputs, outputs=outputs)
-                results = _tf.ops.get_gradient_function(op)(seen, *grads)
-            # The next weight travels while this one is used. All workers keep that order.
-            done = [] if self._fetches_ahead else [r for r in results if isinstance(r, tf.Tensor)]
-            with tf.control_dependencies([*grads, *done]):
+            seen = Rewired(op, inputs=inputs, outputs=outputs)
+            results = _tf.ops.get_gradient_function(op)(seen, *grads)
+            self._last_results = [] if self._fetches_ahead else graphs.producers(results, op.graph)
+            with tf.control_dependencies(grads):  # The next weight travels while this one is used.
                 for each in earlier:
                     each.inputs = each.inputs or list(map(self._again, each.op.inputs))
             return results
@@ -244,7 +242,7 @@ class ShardedWeights:
 
     def end_backward_pass(self) -> None:
         """Forgets what was gathered ahead, as another backward pass may be under other tapes."""
-        self._last_gradient = []
+        self._last_gradient, self._last_results = [], []
         for use in self._uses:
             use.inputs = None
 

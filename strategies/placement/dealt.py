@@ -103,6 +103,8 @@ class Dealt(Partition):
         with _tf.record.stop_recording():
             asked = request.stacking([self.padded(local)[None]], f"the all-gather of {self._name}")
             whole = self.layout.join(self.replica.exchange(asked)[0])
+            if not self.replica.communicator.has_device_collectives:
+                whole = self.replica.communicator.workers.after_freeing_results(whole)
         return with_gradient(self.replica, local, whole, self.sum_own)
 
     def sum_own(self, part: tf.Tensor) -> tf.Tensor:

@@ -13,11 +13,11 @@ import tensorflow as tf
 from tfdist_values import _tf
 
 ALIGNMENT = 64  # TensorFlow copies an array that starts anywhere else.
+LARGEST_SMALL_BLOCK = 8 << 20
 
 _POOLED_FROM_BYTES = 1 << 16
 _MAX_LENT_BYTES = 32 << 20
 _MAX_IDLE_TAKES = 256
-_LARGEST_SMALL_BLOCK = 8 << 20
 
 
 class _Lease:
@@ -79,7 +79,7 @@ def add(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> np.ndarray:
 def keep_small() -> None:
     """Stops pooling large arrays, so that they share TensorFlow's memory with other tensors."""
     global _largest_block
-    _largest_block = _LARGEST_SMALL_BLOCK
+    _largest_block = LARGEST_SMALL_BLOCK
 
 
 def release() -> None:
