@@ -76,7 +76,9 @@ class VariableGroup:
         It can then be exported, as a signature that reads a running mean must be. The function
         must not have used the variable yet, for it may have changed it.
         """
-        if self._communicator.workers.size == 1 or not variable._exports_all_handles():
+        communicator = self._communicator
+        needs_exchange = communicator.workers.size > 1 or communicator.has_device_collectives
+        if not needs_exchange or not variable._exports_all_handles():
             return False
         if not tf.inside_function() or graphs.in_control_flow() or current_replica() is not None:
             return False

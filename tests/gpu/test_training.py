@@ -17,6 +17,7 @@ import strategies
 CASES = (
     "keras_cases.uneven_last_batch",
     "keras_cases.model_checkpoint",
+    "api_cases.export_concrete_function_of_running_mean",
     "partition_cases.random_layers_in_fit_evaluate_and_predict",
     "batch_cases.synchronized_norm_one_row_short",
     "weight_cases.tied_frozen_and_adapted_weights",
