@@ -74,10 +74,11 @@ class DistributedDataset(tf.distribute.DistributedDataset):
             route = route._replace(feed=self._feed if is_own else route.feed.uncut())
         return name, route
 
-    def _iterators(self, route: Route) -> list[Any]:
+    def _iterators(self, route: Route, repeats: bool) -> list[Any]:
+        datasets = [d.take(self._steps + 1).repeat() if repeats else d for d in route.datasets]
         if self._prefetches_to_gpus and tf.executing_eagerly():
-            return route.feed.gpu_iterators(route.datasets)
-        return list(map(iter, route.datasets))
+            return route.feed.gpu_iterators(datasets)
+        return list(map(iter, datasets))
 
     def __tf_tracing_type__(self, context: Any) -> tf.types.experimental.TraceType:
         """Datasets with the same kind of element and feed share a trace."""

@@ -54,11 +54,8 @@ class DistributedIterator(
     def _read_from(self, name: str, route: Route) -> None:
         self._feed, self._cursor, self._route = route.feed, route.cursor, name
         owner = self._owner
-        self._repeats = owner._has_equal_passes and name == PLAIN
-        if self._repeats:
-            passes = [dataset.take(owner.cardinality + 1).repeat() for dataset in route.datasets]
-            route = route._replace(datasets=passes)
-        self._opened = functools.cache(lambda: tuple(owner._iterators(route)))
+        repeats = self._repeats = owner._has_equal_passes and name == PLAIN
+        self._opened = functools.cache(lambda: tuple(owner._iterators(route, repeats)))
         if not owner._opens_on_first_use:
             self._opened()
         pipeline = self._owner._pipeline if route.cursor is None else route.cursor.pipeline

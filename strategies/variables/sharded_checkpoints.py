@@ -74,7 +74,8 @@ class _Stored:
     """Yields the slices of a variable in a checkpoint, in order."""
 
     def __init__(self, prefix: str, key: str, weight: ShardedWeight, is_sliced: bool) -> None:
-        self._prefix, self._key, self._weight = prefix, key, weakref.proxy(weight)
+        self._prefix, self._key = prefix, key
+        self._weight: Any = weakref.proxy(weight)  # It keeps this object.
         self._is_sliced = is_sliced
         self._whole: Any = None
 
