@@ -321,7 +321,8 @@ class ClosingTest(parameterized.TestCase):
         def watching(dataset):
             iterator = start(dataset)
             pipeline = iterator._iterators[0]
-            watched.append(weakref.ref(pipeline, lambda _: closers.put(threading.get_ident())))
+            if all(each() is not pipeline for each in watched):
+                watched.append(weakref.ref(pipeline, lambda _: closers.put(threading.get_ident())))
             return iterator
 
         with mock.patch.object(DistributedDataset, "__iter__", watching):
@@ -347,7 +348,10 @@ class ClosingTest(parameterized.TestCase):
             kind, (dataset.filter(lambda *_: True),)
         )
         closed = self.closed_aside(lambda: model.fit(*data, epochs=3, shuffle=False, verbose=0))
-        self.assertEqual(sum(closed), 3)  # Keras also opens some that it never reads.
+        if (kind, steps) == ("arrays", 1):  # One pipeline serves all epochs.
+            self.assertEqual(closed, [True])
+        else:
+            self.assertEqual(sum(closed), 3)  # Keras also opens some that it never reads.
 
     def test_one_that_outlives_its_modules_is_quiet(self):
         program = (
