@@ -161,13 +161,13 @@ class Listener:
         local = socket.socket(socket.AF_UNIX)
         try:
             local.bind(_local_name(self._port))
+            local.listen(socket.SOMAXCONN)  # First, or a worker of this host might call over TCP.
             self.open_port()
         except OSError as error:
             local.close()
             if error.errno == errno.EADDRINUSE:
                 raise port_in_use(membership) from None
             raise
-        local.listen(socket.SOMAXCONN)
         self._start(local)
 
     def open_port(self) -> None:
