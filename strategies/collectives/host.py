@@ -145,9 +145,10 @@ class Workers:
         return list(results)
 
     def after_freeing_results(self, copy: tf.Tensor) -> tf.Tensor:
-        """Returns a graph's copy of an exchange's large result, once the original has been freed.
+        """Returns `copy`, made from an exchange's result, once the graph has freed that result.
 
-        TensorFlow frees an array that came from Python only when it next calls Python.
+        TensorFlow frees an array that came from Python only when it next calls Python. So for a
+        large tensor this adds such a call, and makes the users of the tensor wait for it.
         """
         is_large = graphs.nbytes(copy) > LARGEST_SMALL_BLOCK
         if self.process_group is None or tf.executing_eagerly() or not is_large:

@@ -65,7 +65,7 @@ class DistributedIterator(
                 route.cursor.count_passes()
 
     def _take_over(self, earlier: "DistributedIterator | None") -> None:
-        """Reads on in an earlier iterator's repeating pipeline, if that is between two passes."""
+        """Reuses the tf.data iterators of `earlier`, if it has read a whole pass or nothing."""
         if earlier is None:
             return
         if earlier._steps_left == 0 and earlier._last is not None:

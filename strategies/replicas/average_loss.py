@@ -13,16 +13,14 @@ from tfdist_values import _tf
 
 def patches() -> list[Patch]:
     """Returns the patches that are to be set while the replicas run."""
-    name = "_get_num_replicas_in_sync"
-    return [
-        *[Patch(_tf.nn_impl_distribute, name, _plain_count)]
-        * hasattr(_tf.nn_impl_distribute, name),
-        Patch.inside(tf.nn.compute_average_loss, _average_loss),
-    ]
+    found = [Patch.inside(tf.nn.compute_average_loss, _average_loss)]
+    if hasattr(_tf.nn_impl_distribute, "_get_num_replicas_in_sync"):
+        found.append(Patch(_tf.nn_impl_distribute, "_get_num_replicas_in_sync", _plain_count))
+    return found
 
 
 def _plain_count(_: Wrapper) -> int:
-    """From TensorFlow 2.22 on, the replica count must be a Python integer there."""
+    """Returns the replica count as the Python integer that TensorFlow 2.22's losses require."""
     return operator.index(count.current(tf.distribute.get_strategy().num_replicas_in_sync))
 
 

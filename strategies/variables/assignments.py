@@ -24,7 +24,7 @@ class DifferentValuesError(ValueError):
 
 
 def agree(workers: Workers, weight: Any) -> None:
-    """Calls `take_from` the chief if the workers have assigned different values."""
+    """Gives all workers the chief's value of a weight, if they have assigned different ones."""
     digests = workers.gather_json("the comparison of a sharded variable", weight.assigned_digest)
     if len(set(digests)) > 1:
         take_from(workers, weight, 0)
