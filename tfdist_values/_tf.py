@@ -11,7 +11,7 @@ try:
     from tensorflow.python.autograph.core import config as autograph_config
     from tensorflow.python.autograph.impl import api as autograph_api
     from tensorflow.python.autograph.operators import control_flow as autograph_control_flow
-    from tensorflow.python.checkpoint import functional_saver, tensor_callable
+    from tensorflow.python.checkpoint import checkpoint, functional_saver, tensor_callable
     from tensorflow.python.data.experimental.ops import distribute as data_distribute
     from tensorflow.python.data.ops import dataset_ops, multi_device_iterator_ops, optional_ops
     from tensorflow.python.data.util import nest as data_nest
@@ -54,6 +54,7 @@ try:
     from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
     from tensorflow.python.profiler import profiler_v2
     from tensorflow.python.saved_model import load as saved_model_load
+    from tensorflow.python.saved_model import save as saved_model_save
     from tensorflow.python.saved_model import save_context
     from tensorflow.python.trackable import base as trackable
     from tensorflow.python.trackable import resource as trackable_resource

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 import filelock
 
 from strategies.collectives.host import Workers
+from strategies.health import long_work
 
 _state = threading.local()
 
@@ -63,7 +64,7 @@ def write_once(workers: Workers, path: str, write: Callable[[], object], witness
     name = f"writing {os.path.realpath(path) if is_local(path) else path}"
     written = workers.process_group.election.once(name, work, workers.timeout)
     if written != stamp(witness or path) and not wrote:
-        with workers.process_group.election.busy():
+        with long_work.in_progress():
             work()
 
 

@@ -1,6 +1,5 @@
 """Lets all workers give `tf.train.Checkpoint` and `tf.saved_model.save` one path."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -25,12 +24,8 @@ def install(workers_of: Callable[[object], Workers | None]) -> None:
         prefix = os.fsdecode(tf.constant(file_prefix).numpy())
         saved = (t.trackable for task in saver._shardable_tensors_by_task.values() for t in task)
         workers = next(filter(None, map(workers_of, saved)), None)
-        group = workers.process_group if workers else None
         # Every worker runs the save, because reading a sync-on-read variable takes them all.
-        with (
-            atomic_writes.staging(prefix) as (draft, publish),
-            group.election.busy() if group else contextlib.nullcontext(),
-        ):
+        with atomic_writes.staging(prefix) as (draft, publish):
             result = save(saver, tf.constant(os.fsencode(draft)), *args, **kwargs)
             if workers:
                 atomic_writes.write_once(workers, prefix, publish, witness=f"{prefix}.index")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from strategies.health import messages, reports, save_detection, stacks
+from strategies.health import long_work, messages, reports, stacks
 from strategies.health.event_log import EventLog, Peers
 from strategies.health.events import (
     Departure,
@@ -58,14 +58,13 @@ class Monitor:
         self._others = [worker for worker in range(peers.size) if worker != peers.index]
         self.host_wait: Wait | None = None
         self.device_wait: Wait | None = None
-        self.exchanges = self.failed_steps = self.saving = 0
+        self.exchanges = self.failed_steps = 0
         self.missing_replicas = ""
         self.failure: tf.errors.OpError | None = None
         self.culprit: int | None = None
         self.statuses: dict[int, Status] = {}
         self.departures: dict[int, Departure] = {}
         self._step_errors: dict[int, StepError] = {}
-        self._last_saving: float | None = None
         self._last_request: StatusRequest | None = None
         self._lock = threading.Lock()
         events.subscribe(Status, self._note_status)
@@ -150,11 +149,10 @@ class Monitor:
             self._post_status(request.behind)
 
     def _post_status(self, behind: int = 0) -> None:
-        wait, saved = self.wait, self._last_saving
+        wait, age = self.wait, long_work.seconds_since()
         number, tag, signature = self.exchanges, None, ""
         if wait:
             number, tag, signature = wait.number, wait.tag, wait.signature
-        age = None if saved is None else time.monotonic() - saved
         status = Status(number, tag, signature, self.failed_steps, age, self.missing_replicas)
         status.stack = stacks.of_this_process() if number < behind else ""
         self._events.post(status)
@@ -168,8 +166,6 @@ class Monitor:
 
     def tick(self, elapsed: float, interrupted: bool) -> None:
         """Implements `watchdog.Watched`."""
-        if self.saving or save_detection.main_thread_is_saving():
-            self._last_saving = time.monotonic()
         wait = self.wait
         if wait is None or self.failure is not None:
             return

@@ -1,10 +1,11 @@
 """Says where in the user's program a process is, for a peer that has timed out waiting for it."""
 
 import os
-import sys
 import sysconfig
 import threading
 import traceback
+
+from strategies.runtime.frames import read
 
 HEADING = "The stack of worker"
 _MOST_FRAMES = 12
@@ -31,14 +32,13 @@ def format_stack(frames: list[traceback.FrameSummary]) -> str:
 
 def of_this_process() -> str:
     """Returns the main thread's stack, and those of other threads that run the user's code."""
-    tops = sys._current_frames()
     parts: list[str] = []
     for thread in threading.enumerate():
-        frames = traceback.extract_stack(tops[thread.ident]) if thread.ident in tops else []
+        frames = list(read(thread, traceback.extract_stack) or [])
         if thread is threading.main_thread():
-            parts.insert(0, format_stack(list(frames)))
+            parts.insert(0, format_stack(frames))
         elif any(map(_is_users, frames)):
-            parts.append(f"and in its thread {thread.name!r}:\n{format_stack(list(frames))}")
+            parts.append(f"and in its thread {thread.name!r}:\n{format_stack(frames)}")
     return "\n".join(parts[:_MOST_THREADS])
 
 

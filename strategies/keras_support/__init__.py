@@ -15,14 +15,12 @@ def install() -> None:
         return
     from strategies.keras_support import hooks
     from strategies.keras_support.layers import layer_state
-    from strategies.runtime import frameworks, patches
+    from strategies.replicas import thread_state
+    from strategies.runtime import patches
 
     patches.install()
     hooks.install()
-    saving_modules = ("keras.src.export.", "keras.src.saving.")
-    frameworks.supported.append(
-        frameworks.Framework(saving_modules, layer_state.carry_global_state)
-    )
+    thread_state.capturers.append(layer_state.carry_global_state)
 
 
 @functools.cache

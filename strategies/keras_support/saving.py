@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from strategies.checkpoint import atomic_writes
+from strategies.health import long_work
 from strategies.keras_support.adoption import optimizers_of
 from strategies.keras_support.scope import workers_of
 from strategies.keras_support.sharded_weights import sharded_in
@@ -16,6 +17,7 @@ from strategies.runtime.patching import Wrapper
 from strategies.variables.sharded import ShardedVariable, read_all
 
 
+@long_work.in_progress()
 def save(original: Wrapper, model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> None:
     """Writes a file once, and whole or not at all."""
     workers, is_path = workers_of(model), isinstance(filepath, (str, os.PathLike))
@@ -32,6 +34,7 @@ def save(original: Wrapper, model: keras.Model, filepath: Any, *args: Any, **kwa
         return write_once(model, path, write)
 
 
+@long_work.in_progress()
 def export(original: Wrapper, self: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> None:
     """Exports to one path once."""
     workers = workers_of(self)

@@ -1,15 +1,18 @@
 """Carries the caller's thread-local state over to a replica's thread."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from strategies.runtime import frameworks
 from strategies.transport import callers
 from tfdist_values import _tf
 
 _SUMMARY_FIELDS = ("step", "writer", "is_recording", "is_recording_distribution_strategy")
+
+# Libraries such as Keras have thread-local settings too. Each of these is called on the caller's
+# thread, and what it returns gives a replica's thread the same settings.
+capturers: list[Callable[[], Callable[[], contextlib.AbstractContextManager[None]]]] = []
 
 
 class ThreadState:
@@ -32,7 +35,7 @@ class ThreadState:
         self._filters_tracebacks = tf.debugging.is_traceback_filtering_enabled()
         self._tapes = [tape._tape for tape in tapes]
         self._caller = callers.calling_thread()
-        self._restorers = [each.capture_thread_state() for each in frameworks.supported]
+        self._restorers = [capture() for capture in capturers]
 
     @contextlib.contextmanager
     def entered(self, replica: int) -> Iterator[None]:

@@ -19,6 +19,8 @@ TENSORFLOW_NEEDS = {
     "concrete_function.ConcreteFunction._call_flat": "self tensor_inputs captured_inputs",
     "gradients_util._GradientsHelper": "ys xs grad_ys name",
     "functional_saver.MultiDeviceSaver.save": "self file_prefix",
+    "checkpoint.TrackableSaver.save": "self",
+    "saved_model_save.save_and_return_nodes": "obj",
     "function_type.FunctionType.__hash__": "self",
     "polymorphic_function.Function.__call__": "self",
     "constant_op._constant_impl": "value",

@@ -4,12 +4,14 @@ import collections
 import concurrent.futures.thread
 import contextlib
 import re
-import sys
 import threading
 import weakref
 from collections.abc import Iterator
+from types import FrameType
+from typing import Any
 
 from strategies.health.messages import FROM_THREAD
+from strategies.runtime import frames
 from strategies.runtime.patching import setting
 
 _POOL_TASK = concurrent.futures.thread._WorkItem.run.__code__
@@ -117,15 +119,18 @@ def _task_of(thread: threading.Thread) -> tuple[object, str]:
     """Returns the thread, or the task that a pool has given it, and the name of what that runs."""
     target = getattr(thread, "_target", None) or type(thread)
     if target is concurrent.futures.thread._worker:
-        # A pool gives tasks to its threads by chance, and only the stack shows which one runs.
-        frame = sys._current_frames().get(thread.ident or 0)
-        while frame is not None and frame.f_code is not _POOL_TASK:
-            frame = frame.f_back
-        item = None if frame is None else frame.f_locals.get("self")
+        item = frames.read(thread, _pool_task)
         if item is not None and not item.future.done():
             # From Python 3.14, a task is a tuple that starts with the function.
             return item.future, _name_of(item.fn if hasattr(item, "fn") else item.task[0])
     return thread, _name_of(target)
+
+
+def _pool_task(frame: FrameType | None) -> Any:
+    """A pool gives tasks to its threads by chance, and only the stack shows which one runs."""
+    while frame is not None and frame.f_code is not _POOL_TASK:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals.get("self")
 
 
 def _name_of(function: object) -> str:

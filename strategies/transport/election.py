@@ -1,13 +1,13 @@
 """Work that any number of the workers may ask for, such as saving, without a collective."""
 
-import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import tensorflow as tf
 
+from strategies.health import long_work
 from strategies.health.event_log import Event, EventLog, Peers
 from strategies.health.events import StatusRequest
 from strategies.health.messages import describe
@@ -63,15 +63,6 @@ class Election:
         self._events.wait_until(lambda: condition() or monitor.failure, seconds)
         return bool(condition())
 
-    @contextlib.contextmanager
-    def busy(self) -> Iterator[None]:
-        """Keeps the others' timeouts from running out, for as long as this worker answers."""
-        self._monitor.saving += 1
-        try:
-            yield
-        finally:
-            self._monitor.saving -= 1
-
     def once(self, name: str, work: Callable[[], _T], seconds: float) -> _T:
         """Runs `work` on the first worker to ask. All get its result, which must fit in JSON."""
         key, me = self._key(name), self._peers.index
@@ -89,7 +80,7 @@ class Election:
                 raise tf.errors.AbortedError(None, None, message)
             return self._seen(key, "done")[0].result
         try:
-            with self.busy():
+            with long_work.in_progress():
                 result = work()
         except BaseException as error:
             self._post(key, "failed", describe(error))
@@ -121,7 +112,7 @@ class Election:
 
         if self._requests[name] == 1:
             self._post(key, "present")
-        with self.busy():
+        with long_work.in_progress():
             # One that waits in a collective would only say so after a second.
             pause, deadline = 0.01, time.monotonic() + seconds
             while not self._await(lambda: outcome() is not None or others_moved_on(), pause):

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 import tensorflow as tf
 
-from strategies.health import reports, watchdog
+from strategies.health import long_work, reports, watchdog
 from strategies.health.event_log import EventLog, Peers
 from strategies.health.events import Departure
 from strategies.health.messages import VARIABLE_CREATION, describe, excerpt
@@ -62,6 +62,7 @@ class ProcessGroup:
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._events.start()
+        long_work.count_tensorflows_saves()
         watchdog.watch(self.monitor)
         if not self._open:
             atexit.register(self._close_all)

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from strategies.checkpoint import atomic_writes
 from strategies.collectives.host import Workers
+from strategies.health import long_work
 from strategies.health.messages import describe
 from strategies.runtime import graphs
 from strategies.runtime.patching import setting
@@ -97,7 +98,7 @@ class PieceReader:
             with (
                 setting(self, _is_writer=True),
                 atomic_writes.writing(),
-                self.workers.process_group.election.busy(),
+                long_work.in_progress(),
             ):
                 write()
         except Exception as error:

@@ -350,10 +350,11 @@ def delays(seconds):
         np.testing.assert_array_equal(step(), [2, 2, 2])
 
 
-def slow_save():
+def slow_save(kind):
+    """The chief alone saves something that is not the strategy's."""
     strategy = join(3)
 
-    class Slow(tf.train.experimental.PythonState):
+    class State(tf.train.experimental.PythonState):
         def serialize(self):
             time.sleep(4)
             return ""
@@ -361,10 +362,30 @@ def slow_save():
         def deserialize(self, string_value):
             pass
 
+    class Layer(keras.layers.Layer):
+        def save_own_variables(self, store):
+            time.sleep(4)
+
+    module = tf.Module()
+    module.traced = tf.function(lambda: time.sleep(4), input_signature=[], autograph=False)
+    saves = {
+        "checkpoint": lambda: tf.train.Checkpoint(slow=State()).write("checkpoint"),
+        "saved_model": lambda: tf.saved_model.save(module, "model"),
+        "keras": lambda: keras.Sequential([keras.Input((1,)), Layer()]).save("model.keras"),
+    }
     if strategy.is_chief:
-        tf.train.Checkpoint(slow=Slow()).write("checkpoint")
+        saves[kind]()
         time.sleep(1.5)
     strategy.barrier()
+
+
+def healthy_job_reads_no_stack():
+    audited = set()
+    sys.addaudithook(lambda event, _: audited.add(event))
+    strategy = join(60)
+    time.sleep(1.5 * ME)
+    strategy.barrier()
+    assert "sys._current_frames" not in audited
 
 
 def shared_save(freezes):

@@ -20,9 +20,14 @@ class FalseAlarmTest(FaultTestCase):
             job.signal(index, signal.SIGCONT)
         self.assert_succeeds(job)
 
-    @parameterized.parameters(*TRANSPORTS)
-    def test_chief_saves_for_longer_than_the_timeout(self, transport):
-        self.assert_succeeds(self.start(transport, "slow_save"))
+    @parameterized.parameters(
+        ("mpi", "checkpoint"),
+        ("collective", "checkpoint"),
+        ("mpi", "saved_model"),
+        ("mpi", "keras"),
+    )
+    def test_chief_saves_for_longer_than_the_timeout(self, transport, kind):
+        self.assert_succeeds(self.start(transport, "slow_save", kind=kind))
 
     def test_chief_writes_for_all_for_longer_than_the_timeout(self):
         self.assert_succeeds(self.start("mpi", "shared_save", freezes=False))

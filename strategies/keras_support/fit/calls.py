@@ -12,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from strategies.collectives.host import Workers
+from strategies.health import long_work
 from strategies.inputs.dataset import DistributedDataset
 from strategies.keras_support import adoption
 from strategies.keras_support.fit import agreement, alone, callbacks, epochs, steps
@@ -105,7 +106,7 @@ def _started(
                 f"Only some workers call {name} here, but a distributed dataset needs them all. "
                 "Pass the plain dataset, or call it on every worker."
             )
-        with alone.working_alone(), workers.process_group.election.busy(), epochs.FEEDING.applied():
+        with alone.working_alone(), long_work.in_progress(), epochs.FEEDING.applied():
             yield
         return
     if model._distribute_strategy is not None:
