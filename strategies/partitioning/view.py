@@ -25,7 +25,7 @@ from strategies.placement.partition import length
 from strategies.placement.redistribute import for_local_use, with_gradient
 from strategies.replicas.context import ReplicaContext, current_replica
 from strategies.replicas.gradients import is_recorded
-from strategies.runtime import patching, user_code
+from strategies.runtime import graphs, patching, user_code
 from tfdist_values import _tf
 
 
@@ -93,12 +93,9 @@ class GlobalView:
     @contextlib.contextmanager
     def at_top_level(self) -> Iterator[None]:
         """Adds operations outside any branch, and on the replica's device, as exchanges need."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.internal())
-            if self.graph is not None:
-                stack.enter_context(tf.Graph.as_default(self.graph))
-                stack.enter_context(self.graph.colocate_with(None, ignore_existing=True))
-            stack.enter_context(tf.device(self.replica.device))
+        graph, device = self.graph, self.replica.device
+        place = tf.device(device) if graph is None else graphs.at_top_level(graph, device)
+        with self.internal(), place:
             yield
 
     def is_tracing(self) -> bool:

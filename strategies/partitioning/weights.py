@@ -20,7 +20,8 @@ from strategies.placement.partition import length
 from strategies.replicas.gradients import is_recorded, record_operation
 from strategies.runtime import allocator, graphs
 from strategies.runtime.graphs import Rewired
-from strategies.variables.sharded_weight import Buffers, ShardedWeight
+from strategies.variables.gathered_weights import GatheredWeights
+from strategies.variables.sharded_weight import ShardedWeight
 from tfdist_values import _tf
 
 _Create = Callable[[Sequence[tf.Tensor]], tf.Operation]
@@ -35,9 +36,15 @@ COSTLY = {
 
 @dataclasses.dataclass(eq=False)
 class _Use:
-    """An operation whose backward pass needs a weight, and its inputs for that once gathered."""
+    """An operation on a gathered weight, as its backward pass sees it.
+
+    Attributes:
+        wanted: The positions of the inputs whose gradients a tape may ask for.
+        inputs: The inputs for the backward pass, if they have been gathered ahead of it.
+    """
 
     op: tf.Operation
+    wanted: list[int]
     inputs: list[tf.Tensor] | None = None
 
 
@@ -72,15 +79,14 @@ class ShardedWeights:
     ) -> Any:
         """Adds a read or a write of a shard. For any other use, it fills the weight's buffer."""
         weights = [_weight_of(self._view.graph, t) for t in inputs if t.dtype == tf.resource]
-        buffers = self._replica.state(Buffers) if any(w is not None for w in weights) else None
-        if buffers is None or all(w is None or w in buffers for w in weights):
+        if all(w is None or w in self._replica.state(GatheredWeights) for w in weights):
             return None
         weight, view = weights[0], self._view
         is_known = op_type in ("ReadVariableOp", "ResourceGather", "DisableCopyOnRead", *_WRITES)
         if weight is None or not is_known or (op_type == "ResourceGather" and not is_global):
             for each in weights:
                 if each is not None:
-                    buffers.fill(each)
+                    self._replica.state(GatheredWeights).fill(each)
             return None
         shard = weight.shards._values[self._replica.index]
         partition = weight.shards.partition(self._replica)
@@ -212,26 +218,37 @@ class ShardedWeights:
     def record_use(self, op: tf.Operation) -> Sequence[tf.Tensor]:
         """Shows the tapes an operation whose backward pass is to gather its weights again."""
         earlier = self._uses[-1:] if self._fetches_ahead else []
-        self._uses.append(use := _Use(op))
+        use = _Use(op, [i for i, tensor in enumerate(op.inputs) if is_recorded(tensor)])
+        self._uses.append(use)
 
         def backward(*grads: Any) -> Sequence[Any]:
             grads = tuple(map(tf.convert_to_tensor, grads))
             with tf.control_dependencies([*grads, *self._last_gradient]):
-                inputs, use.inputs = use.inputs or list(map(self._again, op.inputs)), None
+                inputs, use.inputs = use.inputs or self._backward_inputs(use), None
             seen = Rewired(op, inputs=inputs, outputs=outputs)
             results = _tf.ops.get_gradient_function(op)(seen, *grads)
-            self._last_results = [] if self._fetches_ahead else graphs.producers(results, op.graph)
+            if not self._fetches_ahead:
+                self._last_results = graphs.producers([results[i] for i in use.wanted], op.graph)
             with tf.control_dependencies(grads):  # The next weight travels while this one is used.
                 for each in earlier:
-                    each.inputs = each.inputs or list(map(self._again, each.op.inputs))
+                    each.inputs = each.inputs or self._backward_inputs(each)
             return results
 
         outputs = self._replica.backward_order.record(list(op.inputs), op.outputs, backward)
         return outputs
 
-    def _again(self, tensor: tf.Tensor) -> tf.Tensor:
-        again = self._view.lineage(tensor).again
-        return tensor if again is None else again()
+    def _backward_inputs(self, use: _Use) -> list[tf.Tensor]:
+        """Returns an operation's inputs, with those weights gathered again that need to be.
+
+        The last operation keeps its weights, as the backward pass starts there. And the gradient
+        of one factor of a product reads only the others, so a first layer's needs no weight.
+        """
+        inputs = list(use.op.inputs)
+        for position, tensor in enumerate(inputs) if use is not self._uses[-1] else ():
+            again = self._view.lineage(tensor).again
+            if again is not None and use.wanted != [position]:
+                inputs[position] = again()
+        return inputs
 
     # Gradients
 

@@ -93,6 +93,14 @@ def not_colocated(device: str) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def at_top_level(graph: tf.Graph, device: str) -> Iterator[None]:
+    """Adds operations to `graph` and on `device`, whatever branch or colocation is in force."""
+    # A FuncGraph's own `as_default` swaps state that the replicas' threads share.
+    with tf.Graph.as_default(graph), graph.colocate_with(None, True), tf.device(device):
+        yield
+
+
 def in_control_flow() -> bool:
     return not tf.executing_eagerly() and function_graph() is not tf.compat.v1.get_default_graph()
 

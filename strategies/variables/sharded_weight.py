@@ -8,12 +8,11 @@ variable. Its components are buffers that are empty until such code needs the wh
 - A read or an assignment outside the replicas needs none, and goes through the shards in pieces.
 """
 
-import contextlib
 import functools
 import math
 import weakref
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,10 +20,10 @@ import tensorflow as tf
 
 from strategies.collectives import request
 from strategies.placement.dealt import Dealt, Layout
-from strategies.replicas.context import CallState, ReplicaContext, current_replica
+from strategies.replicas.context import ReplicaContext, current_replica
 from strategies.runtime import graphs
-from strategies.runtime.patching import setting
 from strategies.transport import buffers as exchange_buffers
+from strategies.variables.gathered_weights import GatheredWeights
 from strategies.variables.piece_reading import PieceReader
 from tfdist_values import MirroredVariable, _tf
 from tfdist_values._context import in_update
@@ -87,7 +86,7 @@ class ShardedWeight(MirroredVariable):
         if replica.runs_eagerly:
             self._fill_eagerly()
         elif view is None or not view.lazy:
-            replica.state(Buffers).fill(self)
+            replica.state(GatheredWeights).fill(self)
 
     def _before_call(self, _: Any = None) -> None:
         """A graph that is called outside the replicas starts from the shards."""
@@ -107,7 +106,7 @@ class ShardedWeight(MirroredVariable):
             with tf.init_scope(), _tf.record.stop_recording():
                 whole = self._gathered()
                 for buffer in self._values:
-                    write_whole(buffer, whole)
+                    _write_whole(buffer, whole)
             self._is_whole_eagerly = True
             self.assigned_digest |= _USED
 
@@ -119,12 +118,18 @@ class ShardedWeight(MirroredVariable):
                 for index in range(len(self._values)):
                     self.write_back(index)
 
+    def gather_into_buffer(self, replica: ReplicaContext) -> None:
+        """All-gathers the shards into a replica's buffer."""
+        partition = self.shards.partition(replica)
+        shard = partition.unpadded(self.shards._values[replica.index].read_value())
+        _write_whole(self._values[replica.index], partition.gather_any(shard))
+
     def write_back(self, index: int) -> None:
         """Moves a local replica's rows from its buffer to its shard, and frees the buffer."""
         buffer = self._values[index]
         with tf.device(buffer.device):
             self._write_shard(index, "assign", buffer.read_value())
-            write_whole(buffer, _nothing(buffer.device, self.dtype))
+            _write_whole(buffer, _nothing(buffer.device, self.dtype))
 
     def _write_shard(self, index: int, method: str, whole: tf.Tensor) -> Any:
         shard = self.shards._values[index]
@@ -266,69 +271,7 @@ class ShardedWeight(MirroredVariable):
         return f"<ShardedWeight {self.name!r} shape={self.shape} dtype={self.dtype.name}>"
 
 
-class Buffers(CallState):
-    """The sharded weights that are whole in one replica's graph, during one `strategy.run`.
-
-    Attributes:
-        updating: The ids of the weights whose shards an optimizer is writing. A buffer of one would
-            be stale, so it is filled `only_inside` a block.
-    """
-
-    def __init__(self, replica: ReplicaContext) -> None:
-        super().__init__(replica)
-        self._filled: dict[int, ShardedWeight] = {}
-        self.updating: Collection[int] = ()
-        self._graph, self._start = replica.graph, replica.graph.num_operations()
-
-    def __contains__(self, weight: ShardedWeight) -> bool:
-        return id(weight) in self._filled
-
-    def fill(self, weight: ShardedWeight) -> None:
-        """Gathers a weight into this replica's buffer, unless it is there already."""
-        if weight not in self and id(weight) not in self.updating:
-            self._filled[id(weight)] = weight
-            partition, index = weight.shards.partition(self.replica), self.replica.index
-            with self._at_top_level():
-                shard = weight.shards._values[index].read_value()
-                write_whole(weight._values[index], partition.gather_any(partition.unpadded(shard)))
-
-    def empty(self, weights: Sequence[ShardedWeight]) -> None:
-        """Moves those of the weights that are whole back to their shards."""
-        if filled := [weight for weight in weights if weight in self]:
-            with self._at_top_level():
-                # A function may have been given a copy of a handle, which TensorFlow cannot follow.
-                done = tf.group(graphs.writes_since(self._graph, self._start))
-                with tf.control_dependencies([done]):
-                    for weight in filled:
-                        weight.write_back(self.replica.index)
-            for weight in filled:
-                del self._filled[id(weight)]
-
-    def finish(self) -> None:
-        self.empty(list(self._filled.values()))
-
-    @contextlib.contextmanager
-    def only_inside(self) -> Iterator[None]:
-        """Fills buffers in the current graph, and empties them at the end of the block."""
-        graph = tf.compat.v1.get_default_graph()
-        with setting(self, updating=(), _filled={}, _graph=graph, _start=graph.num_operations()):
-            yield
-            self.finish()
-
-    @contextlib.contextmanager
-    def _at_top_level(self) -> Iterator[None]:
-        view = self.replica.view
-        with (
-            contextlib.nullcontext() if view is None else view.internal(),
-            tf.Graph.as_default(self._graph),
-            self._graph.colocate_with(None, ignore_existing=True),
-            tf.device(self.replica.device),
-            _tf.record.stop_recording(),
-        ):
-            yield
-
-
-def write_whole(buffer: tf.Variable, value: tf.Tensor) -> None:
+def _write_whole(buffer: tf.Variable, value: tf.Tensor) -> None:
     """Sets a buffer, whatever the shape of what it holds."""
     with tf.device(buffer.device):
         tf.raw_ops.AssignVariableOp(resource=buffer.handle, value=value)

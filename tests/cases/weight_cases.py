@@ -86,6 +86,20 @@ def case_a_table_is_never_gathered(strategy):
     return result
 
 
+def case_the_first_and_last_kernels_are_gathered_once(strategy):
+    def build():
+        dense = [layers.Dense(units, "tanh", use_bias=False) for units in (5, 6, 1)]
+        return keras.Sequential([keras.Input((WIDTH,)), *dense])
+
+    model = compiled(sharding(strategy), build)
+    with mock.patch.object(Dealt, "gather_any", autospec=True, side_effect=Dealt.gather_any) as spy:
+        model.train_on_batch(*regression(12))
+    if strategy.num_replicas_in_sync > 1:
+        gathers = [call.args[0] for call in spy.call_args_list]
+        assert [each.layout.shape[1] for each in gathers if not each.replica.index] == [5, 6, 1, 6]
+    return {"weights": flat(model.get_weights())}
+
+
 def case_tied_frozen_and_adapted_weights(strategy):
     def build():
         model = Tied()
@@ -319,6 +333,7 @@ def case_the_chief_loads_alone(strategy):
             "again": flat(model.get_weights()),
             "saved": flat(keras.saving.load_model(path("again.keras")).get_weights()),
             "restored": flat(restored.get_weights()),
+            "guesses": loaded(load_weights).predict(words(5)[0], verbose=0),
         }
 
 

@@ -21,7 +21,8 @@ from strategies.replicas.context import CallState, ReplicaContext
 from strategies.runtime import graphs
 from strategies.runtime.patching import setting
 from strategies.runtime.unwrapping import unwrapped
-from strategies.variables.sharded_weight import Buffers, ShardedWeight, Shards
+from strategies.variables.gathered_weights import GatheredWeights
+from strategies.variables.sharded_weight import ShardedWeight, Shards
 
 # An optimizer that has its own version of one of these may do anything with a variable.
 _STAGES = ("apply", "_backend_apply_gradients", "_backend_update_step", "_clip_gradients")
@@ -83,7 +84,7 @@ class OnShards(CallState):
         inner = getattr(optimizer, "inner_optimizer", optimizer)
         known = [*variables, *inner._trainable_variables, *optimizer.variables]
         weights = {id(v): (v, unwrapped(v)) for v in known if is_sharded(v)}
-        self.replica.state(Buffers).empty([weight for _, weight in weights.values()])
+        self.replica.state(GatheredWeights).empty([weight for _, weight in weights.values()])
         self._weights = {id(weight.shards): weight for _, weight in weights.values()}
         self._replaced = [pair for pair in weights.values() if pair[0] is not pair[1]]
 
@@ -92,7 +93,7 @@ class OnShards(CallState):
 
         with contextlib.ExitStack() as stack:
             updating = set(map(id, self._weights.values()))
-            stack.enter_context(setting(self.replica.state(Buffers), updating=updating))
+            stack.enter_context(setting(self.replica.state(GatheredWeights), updating=updating))
             for variable, weight in weights.values():
                 shards, constraint = weight.shards_for_graph(), variable.constraint
                 constrain = constraint and functools.partial(self._constrain, shards, constraint)
@@ -124,7 +125,7 @@ class OnShards(CallState):
                     stack.enter_context(
                         _with_fields(each, {"_value": weight, "_shape": weight.shape})
                     )
-                stack.enter_context(self.replica.state(Buffers).only_inside())
+                stack.enter_context(self.replica.state(GatheredWeights).only_inside())
                 if gradient is not None:
                     gradient = partition.gather_any(partition.unpadded(gradient))
                 work([(gradient, self._weights[id(shards)] if variable is shards else variable)])
