@@ -130,16 +130,22 @@ def call_chief(membership: Membership) -> Link | None:
 
 def _connect(membership: Membership) -> socket.socket:
     host, port = split_address(membership.addresses[0])
-    if network.is_this_host(host):
-        with socket.socket(socket.AF_UNIX) as local:
-            if local.connect_ex(_local_name(port)) == 0:
-                return local.dup()
+    if local := _connect_locally(host, port):
+        return local
     connected = socket.create_connection((host.strip("[]"), port), timeout=3)
     if connected.getsockname() == connected.getpeername():  # Linux gave the call the chief's port.
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("2i", 1, 0))
         connected.close()
         raise ConnectionRefusedError
-    return connected
+    if local := _connect_locally(host, port):  # The chief has started since the first try.
+        connected.close()
+    return local or connected
+
+
+def _connect_locally(host: str, port: int) -> socket.socket | None:
+    with socket.socket(socket.AF_UNIX) as local:
+        is_there = network.is_this_host(host) and local.connect_ex(_local_name(port)) == 0
+        return local.dup() if is_there else None
 
 
 class Listener:
