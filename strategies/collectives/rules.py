@@ -1,5 +1,6 @@
 """How the replicas' versions of one dense tensor become one."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -57,7 +58,7 @@ class Rule(NamedTuple):
         if self in (FIRST, SAME_SHAPES):
             return parts[0]
         if self.kind == "CONCAT":
-            return np.concatenate(parts, self.axis)
+            return _concatenate(parts, self.axis)
         with np.errstate(all="ignore"):
             operation = _ELEMENTWISE[self.kind][0]
             return np.asarray(operation.reduce(np.stack(parts), dtype=parts[0].dtype))
@@ -79,6 +80,17 @@ class Rule(NamedTuple):
         if self.kind != "CONCAT" or shape.rank is None:
             return shape
         return tf.TensorShape(self.shared_shape(shape))
+
+
+def _concatenate(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:
+    """Joins arrays in pooled memory, which TensorFlow adopts without a copy."""
+    dtype, shape = parts[0].dtype, list(parts[0].shape)
+    if dtype.hasobject:
+        return np.concatenate(parts, axis)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    size = math.prod(shape)
+    result = buffers.take(buffers.rounded_up(size), dtype)[:size].reshape(shape)
+    return np.concatenate(parts, axis, out=result)
 
 
 def _add(parts: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -10,7 +10,7 @@ import keras
 from strategies.keras_support import adoption, saving, sharded_weights, variables
 from strategies.keras_support.fit import callbacks, calls, epochs, steps
 from strategies.keras_support.layers import batch_norm, layer_state, losses, row_wise
-from strategies.keras_support.optimizers import applying
+from strategies.keras_support.optimizers import applying, update_rule
 from strategies.runtime import versions
 from strategies.runtime.patching import IN_REPLICAS, Patch, Wrapper
 
@@ -34,6 +34,7 @@ _LAYER = "keras.layers:Layer"
 _OPTIMIZER = "keras.optimizers:Optimizer"
 _SCALER = "keras.optimizers:LossScaleOptimizer"
 _LOSS = "keras.src.losses.loss"
+_NUMPY = getattr(keras.src.backend, "ops", keras.src.backend).numpy.__name__  # It has moved.
 _SAVING = "keras.src.saving.saving_lib"
 _LEGACY = "keras.src.legacy.saving.legacy_h5_format"
 
@@ -68,6 +69,7 @@ WHILE_FEEDING = (
 WHILE_REPLICAS_RUN = (
     Hook(_OPTIMIZER, "apply", "self grads trainable_variables", applying.apply),
     Hook(_SCALER, "apply", "self grads trainable_variables", applying.apply),
+    Hook(_NUMPY, "divide", "x1 x2", update_rule.divide),
     Hook(_LOSS, "reduce_weighted_values", "values sample_weight mask reduction", losses.reduce),
     Hook("keras.src.losses.losses:LossFunctionWrapper", "call", "self", row_wise.call_loss),
     Hook("keras:Operation", "__call__", "self", row_wise.call_layer),

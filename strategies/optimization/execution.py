@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from strategies.cluster.devices import is_gpu
-from strategies.optimization import fused, phases, sharded, windows
+from strategies.optimization import fused, phases, rows, sharded, windows
 from strategies.optimization.fused import Rule, Update
 from strategies.optimization.plan import Limits, Method, SumAt, UpdatePlan, Window
 from strategies.partitioning.pending_sums import needs_exchange
@@ -156,7 +156,7 @@ class OptimizerStep:
             with _tf.record.stop_recording(), xla.left_alone():
                 fused.update(rule, chosen[Method.FUSED])
                 for each in chosen[Method.ROWS]:
-                    fused.update_rows(rule, each)
+                    rows.update(rule, each, is_gpu(self.replica.device))
                 sharded.update(self.replica, rule, chosen[Method.SHARDED], is_summed)
             if rest := chosen[Method.BY_OPTIMIZER]:
                 decay([each.variable for each in rest if each.decays])

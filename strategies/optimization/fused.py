@@ -41,7 +41,7 @@ class Rule(Protocol):
         decays: bool,
         compiled: bool,
     ) -> list[tf.Tensor]:
-        """Returns the next state."""
+        """Returns the next state. Compiled, it may be wrong in rows that a gradient leaves out."""
 
     def in_place(
         self, gradient: tf.Tensor, state: Sequence[tf.Tensor], decays: bool
@@ -65,28 +65,6 @@ def update(rule: Rule, updates: Sequence[Update]) -> None:
     for alike in itertools.chain(*map(joinable, small.values())):
         for group in buckets({i: updates[i].size for i in alike}, _JOINED_UP_TO):
             _update_joined(rule, [updates[position] for position in group])
-
-
-def update_rows(rule: Rule, update: Update) -> None:
-    """Applies a sparse gradient with no temporary of the variable's size.
-
-    A rule such as Adagrad's costs only the rows that are named. One such as Adam's also moves the
-    others, in one pass.
-    """
-    variables = [update.variable, *update.slots]
-    if not isinstance(update.gradient, tf.IndexedSlices):  # Clipping makes a gradient dense.
-        rule.in_place(update.gradient, [v.handle for v in variables], update.decays)
-        return
-    ids, places = tf.unique(update.gradient.indices)
-    old = [
-        tf.raw_ops.ResourceGather(resource=v.handle, indices=ids, dtype=v.dtype) for v in variables
-    ]
-    # Repeated rows stay apart, as a rule may square each by itself.
-    gradient = tf.IndexedSlices(update.gradient.values, places, tf.shape(old[0]))
-    new = rule.on_values(gradient, old, update.decays, compiled=False)
-    rule.on_other_rows(variables, update.decays)
-    for variable, rows in zip(variables, new, strict=True):
-        tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=ids, updates=rows)
 
 
 def _update_joined(rule: Rule, updates: Sequence[Update]) -> None:

@@ -106,12 +106,12 @@ def _update_shard(
         for column in zip(*(each.slots for each in group), strict=True)
     ]
     own, decays = tf.concat(weights, 1)[replica.global_index], group[0].decays
-    is_large = sum(sizes) >= LARGE
-    if is_large and len(group) == 1 and not isinstance(gradient, tf.IndexedSlices):
+    compiled = sum(sizes) >= LARGE and not isinstance(gradient, tf.IndexedSlices)
+    if compiled and len(group) == 1:
         (own,) = rule.in_place(gradient, [own, *(slot.handle for (slot,) in columns)], decays)
     else:
         state = [own, *(joined(list(map(fused.read, column))) for column in columns)]
-        own, *slots = rule.on_values(gradient, state, decays, is_large)
+        own, *slots = rule.on_values(gradient, state, decays, compiled)
         for column, value in zip(columns, slots, strict=True):
             fused.write_joined(column, value)
     own.set_shape([sum(sizes)])

@@ -103,11 +103,6 @@ class UpdateTest(parameterized.TestCase):
     def test_every_setting(self, settings):
         self.check("Adam", **settings)
 
-    @parameterized.parameters("Adadelta", "Adagrad", "Adamax", "Ftrl", "Lion", "Nadam", "RMSprop")
-    def test_rows_of_a_large_table(self, name):
-        expected, _ = train(tf.distribute.get_strategy(), name)
-        jobs.assert_same(train(jobs.mirrored(REPLICAS), name)[0], expected)
-
     def test_adagrad_computes_on_no_whole_table(self):
         strategy = jobs.mirrored(2)
         with strategy.scope():
@@ -123,13 +118,19 @@ class UpdateTest(parameterized.TestCase):
         self.assertIn("ResourceScatterUpdate", {op.type for op in graph.get_operations()})
         self.assertNotIn(tf.TensorShape([LARGE, 2]), shapes)
 
-    @parameterized.parameters("Adagrad", "SGD")
-    def test_many_repeated_rows_of_any_number(self, name):
+    @parameterized.parameters(
+        ("Adagrad", {}, (0, 1, 255, 256, 257, 3000)),
+        ("SGD", {}, (0, 3000)),
+        *((name, {}) for name in "Adadelta Adam AdamW Adamax Ftrl Lion Nadam RMSprop".split()),  # noqa: SIM905
+        # Centred, Keras's RMSprop takes the root of a negative number for a repeated row.
+        *(VARIANTS | {"RMSprop": {"momentum": 0.5}}).items(),
+    )
+    def test_many_repeated_rows_of_a_large_table(self, name, options, counts=(90, 80, 100)):
         def table_after_steps(strategy):
             rng = np.random.default_rng(0)
             with strategy.scope():
                 table = keras.Variable(rng.normal(size=(LARGE, 4)), dtype="float32")
-                optimizer = getattr(keras.optimizers, name)(0.1)
+                optimizer = getattr(keras.optimizers, name)(0.1, **options)
                 optimizer.build([table])
 
             def apply(ids):
@@ -140,7 +141,7 @@ class UpdateTest(parameterized.TestCase):
 
             step = tf.function(lambda ids: strategy.run(apply, (ids,)))
             step = step.get_concrete_function(tf.TensorSpec([None], tf.int32))
-            for count in (0, 1, 256, 257, 3000):
+            for count in counts:
                 step(tf.constant(-rng.zipf(1.3, count) % LARGE, tf.int32))
             return {str(i): v.numpy() for i, v in enumerate([table, *optimizer.variables])}
 

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from strategies.keras_support.scope import is_keras
-from strategies.optimization import rows
 from strategies.runtime import xla
+from strategies.runtime.patching import Wrapper
 
 # Their rules treat each element by itself. A subclass may not.
 _ELEMENTWISE = tuple(
@@ -26,6 +26,7 @@ _NOT_OF_THE_RULE = (
     "_variables",
     "name",
 )
+_OF_NAMED_ROWS = "_tfdist_of_named_rows"  # Marks indices into a state whose other rows are padding.
 _PLAIN = (int, float, str, type(None))
 DTYPES = (tf.float32, tf.float64)  # XLA would round half precision less often than one device.
 
@@ -100,9 +101,11 @@ class KerasRule:
         decays: bool,
         compiled: bool,
     ) -> list[tf.Tensor]:
-        if isinstance(gradient, tf.IndexedSlices):
-            return _next_state(self._form, decays, gradient, state, self._scalars)
-        return self._call(_next_state, gradient, state, decays, compiled)
+        if not isinstance(gradient, tf.IndexedSlices):
+            return self._call(_next_state, gradient, state, decays, compiled)
+        if compiled:
+            return self._call(_next_rows, (gradient.values, gradient.indices), state, decays, True)
+        return _next_state(self._form, decays, gradient, state, self._scalars)
 
     def in_place(
         self, gradient: tf.Tensor, state: Sequence[tf.Tensor], decays: bool
@@ -115,7 +118,7 @@ class KerasRule:
             self._call(_update_other_rows, no_rows, [v.handle for v in variables], decays, True)
 
     def _call(
-        self, body: Any, gradient: tf.Tensor, state: Sequence[Any], decays: bool, compiled: bool
+        self, body: Any, gradient: Any, state: Sequence[Any], decays: bool, compiled: bool
     ) -> Any:
         tensors = (gradient, tuple(state), tuple(self._scalars))
         specs = tf.nest.map_structure(_open_spec, tensors)
@@ -161,8 +164,8 @@ class _Value(keras.Variable):
 
 _WRITES = {
     "assign": (lambda old, new: new, tf.tensor_scatter_nd_update),
-    "assign_add": (tf.add, rows.add),
-    "assign_sub": (tf.subtract, lambda old, indices, values: rows.add(old, indices, -values)),
+    "assign_add": (tf.add, tf.tensor_scatter_nd_add),
+    "assign_sub": (tf.subtract, tf.tensor_scatter_nd_sub),
 }
 
 
@@ -170,6 +173,27 @@ def _next_state(
     form: _Form, decays: bool, gradient: Any, state: Sequence[Any], scalars: Sequence[Any]
 ) -> list[tf.Tensor]:
     return [value._value for value in _stepped(form, decays, gradient, state, scalars)]
+
+
+def _next_rows(
+    form: _Form, decays: bool, gradient: Any, state: Sequence[Any], scalars: Sequence[Any]
+) -> list[tf.Tensor]:
+    values, places = gradient
+    setattr(places, _OF_NAMED_ROWS, True)
+    sparse = tf.IndexedSlices(values, places, tf.shape(state[0]))
+    return _next_state(form, decays, sparse, state, scalars)
+
+
+def divide(original: Wrapper, x1: Any, x2: Any) -> Any:
+    """Divides a rule's sparse gradient by only the rows that it names.
+
+    Keras also searches the divisor's other rows for zeros, with operations that XLA cannot compile.
+    """
+    is_marked = isinstance(x1, tf.IndexedSlices) and hasattr(x1.indices, _OF_NAMED_ROWS)
+    if is_marked and isinstance(x2, tf.Tensor) and x2.shape.rank:
+        quotients = original(x1.values, tf.gather(x2, x1.indices))
+        return tf.IndexedSlices(quotients, x1.indices, x1.dense_shape)
+    return original(x1, x2)
 
 
 def _stepped(
