@@ -177,6 +177,10 @@ def sharded_steps(args: argparse.Namespace) -> str:
     return table(["Step, ms", *runs], zip(labels, *columns, strict=False))
 
 
+def floors(args: argparse.Namespace) -> str:
+    return table(*whole_jobs.floors(args.torch, args.rounds)) if args.torch else ""
+
+
 def whole(args: argparse.Namespace) -> str:
     return table(*whole_jobs.compare(args.torch, args.rounds, PAGE.with_name("whole-jobs.png")))
 
@@ -220,6 +224,7 @@ def hardware(_: argparse.Namespace) -> str:
 _IN_ORDER = (
     hardware,
     whole,
+    floors,
     workers,
     without_onednn,
     one_host,

@@ -43,12 +43,15 @@ def click_model() -> keras.Model:
     return keras.Model(x, layers.Dense(2)(layers.Dense(128, "relu")(layers.Dense(256, "relu")(h))))
 
 
+MODELS = {"photos": resnet, "text": transformer, "clicks": click_model}
+
+
 def main(job: str, folder: str, system: str) -> None:
     is_ours = system == "ours"
     strategy = strategies.MultiWorkerMirroredStrategy() if is_ours else tf.distribute.get_strategy()
     keras.utils.set_random_seed(0)
     with strategy.scope():
-        model = {"photos": resnet, "text": transformer, "clicks": click_model}[job]()
+        model = MODELS[job]()
         optimizer = keras.optimizers.Adagrad(0.01) if job == "clicks" else keras.optimizers.Adam()
         model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     batch, ends = BATCH[job] // (1 if is_ours else 2), []

@@ -12,6 +12,7 @@ import whole_job_data
 from strategies.cluster.ports import free_loopback_addresses
 
 KERAS, TORCH = (str(Path(__file__).with_name(f"whole_job_{n}.py")) for n in ("keras", "torch"))
+FLOORS = str(Path(__file__).with_name("floors.py"))
 OURS, ALONE, DDP, COMPILED = "Ours", "Keras, no exchange", "PyTorch", "PyTorch, compiled"
 
 
@@ -42,11 +43,28 @@ def compare(torch: str, rounds: int, picture: Path) -> tuple[list[str], list[lis
     plot(names, times, picture)
 
     def speed(runs: np.ndarray) -> list[str]:
-        ratios = runs[:, 2:3] / runs[:, :1]
-        return [f"{np.median(r):.2f} ({r.min():.2f} to {r.max():.2f})" for r in ratios.T]
+        return list(map(spread, (runs[:, 2:3] / runs[:, :1]).T))
 
     rows = [[job, *np.median(runs, axis=0), *speed(runs)] for job, runs in times.items()]
     return ["Step, ms", *names, *(["Our speed over PyTorch's"] if torch else [])], rows
+
+
+def floors(torch: str, rounds: int) -> tuple[list[str], list[list[Any]]]:
+    """Runs `floors.py` on both cores, in turn with PyTorch, and returns a table."""
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        whole_job_data.write_photos(folder)
+        for job in ("photos", "clicks"):
+            pair = [([sys.executable, FLOORS, job, folder], {"BENCHMARK_RANK": r}) for r in "01"]
+            runs = np.array(
+                [[*systems.collect(pair), step_ms(DDP, job, folder, torch)] for _ in range(rounds)]
+            )
+            rows.append([job, *np.median(runs, 0), spread(runs[:, 2] / runs[:, :2].sum(1))])
+    return ["Step, ms", "Products", "Decoding, or table rows", DDP, "Speed at the floor"], rows
+
+
+def spread(ratios: np.ndarray) -> str:
+    return f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
 
 
 def plot(names: list[str], times: dict[str, np.ndarray], picture: Path) -> None:
