@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -135,6 +136,8 @@ class Feed(abc.ABC):
 
         dtypes = [tf.bool, *(piece.dtype for piece in pieces)]
         going_on, *results = self.workers.on_host("next batch", call, header + pieces, dtypes)
+        if tf.executing_eagerly() and all(map(operator.is_, results, pieces)):
+            return going_on, values  # Packing them again would slow a short step.
         if not tf.executing_eagerly():
             going_on.set_shape([])
             results = [tf.ensure_shape(r, p.shape) for r, p in zip(results, pieces, strict=True)]
