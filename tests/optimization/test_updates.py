@@ -103,6 +103,11 @@ class UpdateTest(parameterized.TestCase):
     def test_every_setting(self, settings):
         self.check("Adam", **settings)
 
+    @parameterized.parameters("Adadelta", "Adagrad", "Adamax", "Ftrl", "Lion", "Nadam", "RMSprop")
+    def test_rows_of_a_large_table(self, name):
+        expected, _ = train(tf.distribute.get_strategy(), name)
+        jobs.assert_same(train(jobs.mirrored(REPLICAS), name)[0], expected)
+
     def test_adagrad_computes_on_no_whole_table(self):
         strategy = jobs.mirrored(2)
         with strategy.scope():
