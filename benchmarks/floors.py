@@ -63,7 +63,8 @@ def decoding_ms(folder: str, rows: int) -> float:
 def table_rows_ms() -> float:
     """Returns the time to read and write a batch's distinct rows of a table and of one slot."""
     tables = [tf.Variable(tf.ones([IDS, 32])) for _ in range(2)]
-    batches = iter(tf.data.Dataset.from_tensor_slices(arrays("clicks")[0]).batch(1024).repeat())
+    rows = tf.data.Dataset.from_tensor_slices(arrays("clicks")[0])
+    batches = iter(rows.batch(BATCH["clicks"]).repeat())
 
     def touch() -> None:
         ids = tf.unique(tf.reshape(next(batches), [-1]))[0]

@@ -18,7 +18,7 @@ _last_end: float | None = None
 
 @contextlib.contextmanager
 def in_progress() -> Iterator[None]:
-    """Keeps the others' timeouts from running out, for as long as this worker answers."""
+    """Marks a block as long work, which the other workers' timeouts do not count."""
     global _last_end
     work = object()
     _running.add(work)
@@ -30,7 +30,7 @@ def in_progress() -> Iterator[None]:
 
 
 def seconds_since() -> float | None:
-    """Returns how long ago such work ended: 0 if some is in progress, None if there was none."""
+    """Returns how long ago long work ended: 0 if some is in progress, None if there was none."""
     if _running:
         return 0.0
     return None if _last_end is None else time.monotonic() - _last_end
@@ -38,7 +38,7 @@ def seconds_since() -> float | None:
 
 @functools.cache
 def count_tensorflows_saves() -> None:
-    """Makes each save of a checkpoint or a SavedModel count as such work."""
+    """Makes each save of a checkpoint or a SavedModel count as long work."""
     Patch(_tf.checkpoint.TrackableSaver, "save", _call).apply()
     Patch(_tf.saved_model_save, "save_and_return_nodes", _call).apply()
 

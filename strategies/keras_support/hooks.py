@@ -34,7 +34,8 @@ _LAYER = "keras.layers:Layer"
 _OPTIMIZER = "keras.optimizers:Optimizer"
 _SCALER = "keras.optimizers:LossScaleOptimizer"
 _LOSS = "keras.src.losses.loss"
-_NUMPY = getattr(keras.src.backend, "ops", keras.src.backend).numpy.__name__  # It has moved.
+# Newer releases keep this module in the backend's `ops` package.
+_NUMPY = getattr(keras.src.backend, "ops", keras.src.backend).numpy.__name__
 _SAVING = "keras.src.saving.saving_lib"
 _LEGACY = "keras.src.legacy.saving.legacy_h5_format"
 

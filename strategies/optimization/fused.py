@@ -41,7 +41,10 @@ class Rule(Protocol):
         decays: bool,
         compiled: bool,
     ) -> list[tf.Tensor]:
-        """Returns the next state. Compiled, it may be wrong in rows that a gradient leaves out."""
+        """Returns the next state.
+
+        If `compiled`, the rows that a sparse gradient does not name are padding, to be dropped.
+        """
 
     def in_place(
         self, gradient: tf.Tensor, state: Sequence[tf.Tensor], decays: bool

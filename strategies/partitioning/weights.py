@@ -238,13 +238,15 @@ class ShardedWeights:
         return outputs
 
     def _backward_inputs(self, use: _Use) -> list[tf.Tensor]:
-        """Returns an operation's inputs, with those weights gathered again that need to be.
+        """Returns the inputs for an operation's gradient, and gathers the weights that it reads.
 
         The last operation keeps its weights, as the backward pass starts there. And the gradient
         of one factor of a product reads only the others, so a first layer's needs no weight.
         """
         inputs = list(use.op.inputs)
-        for position, tensor in enumerate(inputs) if use is not self._uses[-1] else ():
+        if use is self._uses[-1]:
+            return inputs
+        for position, tensor in enumerate(inputs):
             again = self._view.lineage(tensor).again
             if again is not None and use.wanted != [position]:
                 inputs[position] = again()
