@@ -10,16 +10,16 @@ BIN := $(VENV)/bin
 # Tests of faults mostly wait, so four processes keep two cores busy.
 PYTEST := -m pytest -n 4 $(PYTEST_ARGS)
 
-.PHONY: demo docs fuzz test-sharded test-models test test-all lint test-stand-in test-gpu test-versions
+# Hundreds of workers start, and each would compile its modules anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo docs fuzz test-sharded test-models test lint test-stand-in test-gpu test-versions
 
 demo: $(VENV)/.has-examples
 	$(BIN)/tfdist run -n 2 examples/digits.py
 
-# Hundreds of workers start, and with PYTHONDONTWRITEBYTECODE each would compile the source anew.
-test: SELECTION := -m "not slow"
-test test-all: $(VENV)/.has-dev
-	$(BIN)/python -m compileall -q strategies tfdist_values tests
-	$(BIN)/python $(PYTEST) $(SELECTION)
+test: $(VENV)/.has-dev
+	$(BIN)/python $(PYTEST)
 
 PROGRAMS ?= 2000
 SEED ?= 1
@@ -75,5 +75,5 @@ $(VENV)/.has-examples: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.has-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[mpich,examples,dev]'
+	$(BIN)/pip install -q --no-compile -e '.[mpich,examples,dev]'
 	touch $@

@@ -1,6 +1,5 @@
-"""Gives the test process its virtual devices before TensorFlow's first op, and marks the tests."""
+"""Gives the test process its virtual devices before TensorFlow's first op."""
 
-import fnmatch
 import gc
 import importlib
 import os
@@ -59,13 +58,7 @@ def pytest_collection_finish():
     gc.freeze()  # Each full collection would otherwise walk all of TensorFlow's modules.
 
 
-@pytest.hookimpl(tryfirst=True)  # Before -m selects.
-def pytest_collection_modifyitems(config, items):
-    lines = (config.rootpath / "tests/slow.txt").read_text().splitlines()
-    slow = [f"*{line}" for line in lines if line and not line.startswith("#")]
-    for item in items:
-        if any(fnmatch.fnmatchcase(item.nodeid, pattern) for pattern in slow):
-            item.add_marker(pytest.mark.slow)
+def pytest_collection_modifyitems(items):
     if GPU_KIND and not tf.config.list_physical_devices("GPU"):
         for item in items:
             item.add_marker(pytest.mark.skip(reason="TFDIST_TEST_GPU=1, but there is no GPU"))

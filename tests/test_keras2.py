@@ -11,21 +11,25 @@ import jobs
 
 SOURCE = (jobs.TESTS / "cases/keras2_cases.py").read_text()
 CASES = tuple(f"keras2_cases.{name}" for name in re.findall(r"^def case_(\w+)", SOURCE, re.M))
-SETUPS = ("mirrored:2", "workers:2", "mpi:2")
+# The transports differ only below the collectives, so the second one needs few cases.
+TRANSPORT = tuple(name for name in CASES if re.search("fit_evaluate|backup|custom_loop", name))
+SETUPS = {"mirrored:2": CASES, "mpi:2": CASES, "workers:2": TRANSPORT}
 
 pytestmark = pytest.mark.timeout(2 * jobs.DEADLINE)
 
 
 def results(setup, name):
     with mock.patch.dict(os.environ, TF_USE_LEGACY_KERAS="1"):
-        by_worker = jobs.on_workers(setup, CASES)[name]
+        by_worker = jobs.on_workers(setup, SETUPS.get(setup, CASES))[name]
     assert not isinstance(by_worker, str), by_worker
     return by_worker
 
 
 class Keras2Test(parameterized.TestCase):
     @parameterized.named_parameters(
-        (f"{setup.partition(':')[0]}_{name}", setup, name) for setup in SETUPS for name in CASES
+        (f"{setup.partition(':')[0]}_{name}", setup, name)
+        for setup, names in SETUPS.items()
+        for name in names
     )
     def test(self, setup, name):
         (expected,) = results("plain:1", name)

@@ -159,7 +159,6 @@ def run_program(strategy, seed):
     return {**result, "guesses": model.predict(x[:size], size, verbose=0)}
 
 
-def case_random_programs(strategy):
-    """tests/partitioning/test_random_programs.py runs other seeds in one process."""
-    runs = {seed: run_program(strategy, seed) for seed in (1000, 1001, 1002)}
-    return {f"{seed}/{key}": value for seed, run in runs.items() for key, value in run.items()}
+def case_random_program(strategy):
+    """tests/partitioning/test_generated_programs.py runs other seeds in one process."""
+    return run_program(strategy, 1000)

@@ -41,9 +41,9 @@ def path(name):
 
 
 def case_sharded_fit_saves_whole_files(strategy):
-    sharded, data = sharding(strategy), regression(29)
+    sharded, data = sharding(strategy), regression(24)
     model = compiled(sharded, wide, adam)
-    result = train(model, *data)
+    result = train(model, *regression(29))
     model.save(path("model.keras"))
     model.save_weights(path("model.weights.h5"))
     tf.train.Checkpoint(optimizer=model.optimizer).write(path("optimizer"))

@@ -1,4 +1,7 @@
-"""`shard_weights=True`, with every variable sharded however small it is."""
+"""`shard_weights=True`, with every variable sharded however small it is.
+
+Only the cases about rows have a short last batch, whose trace doubles their time.
+"""
 
 import os
 from unittest import mock
@@ -29,13 +32,16 @@ def small_pieces():
     return mock.patch("strategies.variables.sharded_weight._PIECE_BYTES", 64)
 
 
+def penalised():
+    return layers.Dense(7, "tanh", kernel_regularizer="l2", kernel_constraint="max_norm")
+
+
 def network():
-    hidden = layers.Dense(7, "tanh", kernel_regularizer="l2", kernel_constraint="max_norm")
     middle = [layers.BatchNormalization(), layers.Dropout(0.2)]
-    return keras.Sequential([keras.Input((WIDTH,)), hidden, *middle, layers.Dense(1)])
+    return keras.Sequential([keras.Input((WIDTH,)), penalised(), *middle, layers.Dense(1)])
 
 
-def words(rows=29):
+def words(rows=24):
     """Skewed ids, and a number for each row."""
     return np.random.default_rng(0).zipf(1.3, (rows, 3)) % WORDS, regression(rows)[1]
 
@@ -74,13 +80,18 @@ def case_a_rule_that_needs_whole_variables(strategy):
         inner = keras.optimizers.Lamb(0.01, clipnorm=0.5, gradient_accumulation_steps=2)
         return keras.optimizers.LossScaleOptimizer(inner)
 
-    return train(compiled(sharding(strategy), network, optimizer), *regression(29))
+    def build():
+        return keras.Sequential(
+            [keras.Input((WIDTH,)), penalised(), layers.Dense(1, use_bias=False)]
+        )
+
+    return train(compiled(sharding(strategy), build, optimizer), *regression(24))
 
 
 def case_a_table_is_never_gathered(strategy):
     model = compiled(sharding(strategy), table, lambda: keras.optimizers.Adagrad(0.1))
     with mock.patch.object(Dealt, "gather_any", autospec=True, side_effect=Dealt.gather_any) as spy:
-        result = train(model, *words())
+        result = train(model, *words(29))
     assert (WORDS, 4) not in {call.args[0].layout.shape for call in spy.call_args_list}
     assert spy.called == (strategy.num_replicas_in_sync > 1)
     return result

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
+from cases import needs_workers
 from cases.keras_cases import BATCH, WIDTH, batches, compiled, flat, prefixed, regression, train
 from cases.shard_cases import adam, sharding
 from cases.strategy_cases import ancestors
@@ -34,8 +35,8 @@ def small_windows(strategy, threads=1, expected=True):
 
 
 def stack(*middle):
-    dense = [layers.Dense(8, "tanh") for _ in range(3)]
-    return keras.Sequential([keras.Input((WIDTH,)), *dense[:2], *middle, dense[2], layers.Dense(1)])
+    first, second, last = layers.Dense(8, "tanh"), layers.Dense(8, "tanh"), layers.Dense(1)
+    return keras.Sequential([keras.Input((WIDTH,)), first, *middle, second, last])
 
 
 def case_window_waits_for_an_earlier_update(strategy):
@@ -73,15 +74,15 @@ def case_window_waits_for_an_earlier_update(strategy):
 def case_window_fit(strategy):
     """Metrics travel with the first window, and batch norm exchanges in the backward pass."""
 
-    def fit(strategy, threads):
+    def fit(strategy, threads, rows):
         def build():
             return stack(layers.BatchNormalization(synchronized=True))
 
         with small_windows(strategy, threads):
             model = compiled(strategy, build, adam, metrics=lambda: ["mae"])
-            return train(model, *regression(29), epochs=1)
+            return train(model, *regression(rows), epochs=1)
 
-    return fit(strategy, 1) | prefixed("sharded", fit(sharding(strategy), 2))
+    return fit(strategy, 1, 29) | prefixed("sharded", fit(sharding(strategy), 2, 24))
 
 
 def case_window_gives_way_to_the_chiefs_backup(strategy):
@@ -98,26 +99,34 @@ def case_window_gives_way_to_the_chiefs_backup(strategy):
     return result
 
 
-def case_window_settings(strategy):
-    def fit(strategy, optimizer, expected=True, **options):
-        with small_windows(strategy, expected=expected):
-            model = compiled(strategy, stack, optimizer, metrics=lambda: ["mae"], **options)
-            return train(model, *regression(), epochs=1)
+def fit_stack(strategy, optimizer, expected=True, **options):
+    with small_windows(strategy, expected=expected):
+        model = compiled(strategy, stack, optimizer, metrics=lambda: ["mae"], **options)
+        return train(model, *regression(), epochs=1)
 
-    def with_settings(**settings):
+
+def case_window_under_xla(strategy):
+    sharded = fit_stack(sharding(strategy), adam, jit_compile=True)
+    return fit_stack(strategy, adam, jit_compile=True) | prefixed("sharded", sharded)
+
+
+def case_window_settings(strategy):
+    """Without windows, `tests/optimization/test_updates.py` has these settings."""
+    if strategy.num_replicas_in_sync > 1:
+        needs_workers(strategy)
+
+    def nadam(**settings):
         return lambda: keras.optimizers.Nadam(0.01, epsilon=1e-3, **settings)
 
     def scaled():
         return keras.optimizers.LossScaleOptimizer(adam())
 
     results = {
-        "xla": fit(strategy, adam, jit_compile=True),
-        "sharded xla": fit(sharding(strategy), adam, jit_compile=True),
-        "loop": fit(strategy, with_settings(use_ema=True), steps_per_execution=2),
-        "accumulated": fit(strategy, with_settings(gradient_accumulation_steps=2)),
-        "clipped": fit(strategy, with_settings(global_clipnorm=0.1), expected=False),
-        "scaled": fit(strategy, scaled, expected=False),
-        "sharded scaled": fit(sharding(strategy), scaled),
+        "loop": fit_stack(strategy, nadam(use_ema=True), steps_per_execution=2),
+        "accumulated": fit_stack(strategy, nadam(gradient_accumulation_steps=2)),
+        "clipped": fit_stack(strategy, nadam(global_clipnorm=0.1), expected=False),
+        "scaled": fit_stack(strategy, scaled, expected=False),
+        "sharded scaled": fit_stack(sharding(strategy), scaled),
     }
     return {f"{name}/{key}": v for name, result in results.items() for key, v in result.items()}
 

@@ -1,4 +1,7 @@
-"""Ordinary programs in which the workers are not told quite the same thing."""
+"""Ordinary programs in which the workers are not told quite the same thing.
+
+None is about rows, so none has a short last batch, whose trace would double its time.
+"""
 
 import contextlib
 import os
@@ -44,7 +47,7 @@ def adam():
 
 def case_weights_set_by_the_chief(strategy):
     """Before each call, and between epochs. There is one warning, which names the first."""
-    (index, last), (x, y) = place(strategy), regression(25)
+    (index, last), (x, y) = place(strategy), regression(24)
     model = compiled(strategy, optimizer=adam)
 
     def shift(*_):
@@ -97,7 +100,7 @@ def case_one_worker_stops_training(strategy):
     """In the middle of an epoch, at its last step, or between epochs. All may stop, too."""
     (index, last), data = place(strategy), regression(48)
     endless = batches(*data).repeat()
-    result = {}
+    result, models = {}, {n: compiled(strategy, steps_per_execution=n) for n in (1, 2)}
     for name, stop_at, count, everyone, given in (
         ("middle", 1, 1, False, {}),
         ("last step", 3, 1, False, {}),
@@ -105,7 +108,7 @@ def case_one_worker_stops_training(strategy):
         ("several a call", 1, 2, False, {}),
         ("endless", 2, 1, False, {"steps_per_epoch": 5}),
     ):
-        model, ends = compiled(strategy, steps_per_execution=count), []
+        model, ends = models[count], []
 
         def stop(step, logs, model=model, ends=ends, stop_at=stop_at, everyone=everyone):
             ends.append(step)
@@ -123,7 +126,7 @@ def case_one_worker_stops_training(strategy):
 
 
 def case_early_stopping_on_the_chief(strategy):
-    x, y = regression(25)
+    x, y = regression(24)
     stop = keras.callbacks.EarlyStopping(patience=1, restore_best_weights=True)
     model, callbacks = compiled(strategy), on_chief(strategy, stop)
     result = train(model, x, y, epochs=6, validation_data=(x, -y), callbacks=callbacks)
@@ -133,7 +136,7 @@ def case_early_stopping_on_the_chief(strategy):
 
 def case_chief_predicts_and_evaluates_in_a_callback(strategy):
     """It does so just before a call that all workers make, and does not wait long."""
-    (x, y), seen = regression(25), {}
+    (x, y), seen = regression(24), {}
     model = compiled(strategy, metrics=lambda: ["mae"])
 
     def alone(epoch, logs):
@@ -182,7 +185,7 @@ def case_backups_of_different_steps(strategy):
 
 def case_loaded_outside_compiled_inside(strategy):
     """With a new optimizer, or with the one that was loaded, which keeps its state."""
-    data, path = regression(25), own_path("model.keras")
+    data, path = regression(24), own_path("model.keras")
     plain = compiled(tf.distribute.get_strategy(), optimizer=adam)
     train(plain, *data, epochs=1)
     plain.save(path)
@@ -203,7 +206,7 @@ def case_weights_added_later(strategy):
     for layer in model.layers:
         layer.enable_lora(2)
     model.train_on_batch(*regression(BATCH))
-    return train(model, *regression(25))
+    return train(model, *regression(24))
 
 
 def case_optimizers_made_outside(strategy):
@@ -217,12 +220,12 @@ def case_optimizers_made_outside(strategy):
     ):
         optimizer = keras.optimizers.MultiOptimizer(choice)
         model = compiled(strategy, optimizer=lambda optimizer=optimizer: optimizer)
-        result |= prefixed(name, train(model, *regression(25)))
+        result |= prefixed(name, train(model, *regression(24)))
     return result
 
 
 def case_folds_with_clear_session(strategy):
-    x, y = regression(26)
+    x, y = regression(24)
     scores = []
     with strategy.scope():
         for held in np.array_split(np.arange(len(x)), 2):

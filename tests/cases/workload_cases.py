@@ -224,7 +224,7 @@ def case_generator_with_none(strategy):
 
 def case_recompile_outside_the_scope(strategy):
     """Fine-tuning: freeze a layer, compile with fresh objects, and change weights in a callback."""
-    data = regression(25)
+    data = regression(24)
     model = compiled(strategy)
     train(model, *data, epochs=1)
     model.layers[0].trainable = False

@@ -1,5 +1,6 @@
 """Every loss, metric and layer of the installed Keras against one device."""
 
+import functools
 import inspect
 
 import keras
@@ -11,7 +12,7 @@ from keras import layers
 import jobs
 from cases.keras_cases import compiled, flat, train
 from partitioning import layer_catalog
-from partitioning.view_harness import compare, warnings
+from partitioning.view_harness import compare, compare_together, in_groups, warnings
 from strategies.keras_support.layers import row_wise
 from strategies.runtime import versions
 
@@ -39,17 +40,25 @@ def loss_inputs(name, h, y):
     return y if takes_ids else tf.one_hot(y, h.shape[-1]), tf.nn.softmax(h)
 
 
-class LossTest(parameterized.TestCase):
-    @parameterized.named_parameters((name, name) for name in sorted(LOSSES))
-    def test_loss(self, name):
-        def loss(h, y, w):
-            weights = None if name in ("Dice", "Tversky") else tf.cast(y[:, 0], tf.float32)
-            weights = weights if name in ("CTC", "Circle") or weights is None else weights[:, None]
-            return LOSSES[name]()(*loss_inputs(name, h, y), sample_weight=weights)
+def weighted_loss(name, h, y, w):
+    weights = None if name in ("Dice", "Tversky") else tf.cast(y[:, 0], tf.float32)
+    weights = weights if name in ("CTC", "Circle") or weights is None else weights[:, None]
+    return LOSSES[name]()(*loss_inputs(name, h, y), sample_weight=weights)
 
-        messages = compare(loss, ["open"])
-        # Circle compares rows. A hinge looks at all labels to see if they are 0 and 1.
-        self.assertEqual(bool(messages), name in ("Circle", "Hinge", "SquaredHinge"), messages)
+
+# Circle compares rows. A hinge looks at all labels to see if they are 0 and 1.
+NEED_ALL_ROWS = ("Circle", "Hinge", "SquaredHinge")
+STAY_LOCAL = {n: functools.partial(weighted_loss, n) for n in sorted({*LOSSES} - {*NEED_ALL_ROWS})}
+
+
+class LossTest(parameterized.TestCase):
+    @parameterized.named_parameters(in_groups(STAY_LOCAL, 7))
+    def test_stays_local(self, functions):
+        compare_together(self, functions, ["open"])
+
+    @parameterized.named_parameters((name, name) for name in NEED_ALL_ROWS)
+    def test_needs_all_rows(self, name):
+        self.assertNotEmpty(compare(functools.partial(weighted_loss, name), shapes=["open"]))
 
     @parameterized.named_parameters((name, name) for name in sorted(LOSSES) if "Focal" in name)
     def test_shares_in_a_custom_loop(self, name):

@@ -48,6 +48,11 @@ def built_in(kind=keras.Sequential):
     return kind([keras.Input((STEPS,), dtype="int32"), *stack])
 
 
+def words_to_words(kind=keras.Sequential):
+    stack = [layers.Embedding(10, 8), layers.Dense(WORDS, "softmax", use_bias=False)]
+    return kind([keras.Input((STEPS,), dtype="int32"), *stack])
+
+
 def own_row_loss(truth, guess):
     return -ops.log(ops.sum(guess * ops.one_hot(ops.cast(truth, "int32"), WORDS), -1))
 
@@ -79,14 +84,18 @@ class ExchangeTest(parameterized.TestCase):
 
     @parameterized.named_parameters(
         ("built_in", built_in, "sparse_categorical_crossentropy"),
-        ("own_row_wise_loss", built_in, own_row_loss),
+        ("own_row_wise_loss", words_to_words, own_row_loss),
         (
             "own_transformer_and_token_loss",
             lambda: view_cases.language_model(WORDS),
             view_cases.token_loss,
         ),
         ("usual_step", lambda: built_in(UsualStep), "sparse_categorical_crossentropy"),
-        ("decorated_step", lambda: built_in(DecoratedStep), "sparse_categorical_crossentropy"),
+        (
+            "decorated_step",
+            lambda: words_to_words(DecoratedStep),
+            "sparse_categorical_crossentropy",
+        ),
     )
     def test_ordinary_programs_gather_no_activations(self, build, loss):
         model = compiled(jobs.mirrored(2), build, loss, lambda: ["sparse_categorical_accuracy"])
@@ -98,7 +107,7 @@ class ExchangeTest(parameterized.TestCase):
         self.assertLess(sent, LOGITS / 8)
 
     def test_a_piece_that_needs_all_rows_says_so_once(self):
-        model = compiled(jobs.mirrored(2), built_in, by_rank)
+        model = compiled(jobs.mirrored(2), words_to_words, by_rank)
         with warnings() as messages:
             _, sent = self.exchanged(model)
         self.assertGreater(sent, LOGITS)
@@ -151,7 +160,7 @@ class ExchangeTest(parameterized.TestCase):
             return tf.map_fn(lambda row: tf.reduce_max(row, -1), guess)
 
         for loss, gathers in ((looped, True), (strategies.per_replica(looped), False)):
-            _, sent = self.exchanged(compiled(jobs.mirrored(2), built_in, loss))
+            _, sent = self.exchanged(compiled(jobs.mirrored(2), words_to_words, loss))
             self.assertEqual(sent > LOGITS, gathers)
 
 

@@ -6,7 +6,7 @@ from absl.testing import parameterized
 from keras import ops
 
 import strategies
-from partitioning.view_harness import WIDTH, compare
+from partitioning.view_harness import WIDTH, compare, compare_together, in_groups
 from strategies.partitioning import rules
 
 
@@ -78,10 +78,10 @@ def as_segments(chosen, values, shape):
     return tf.math.unsorted_segment_sum(values, chosen[:, 0], shape[0])
 
 
-def experts(h, y, w, scatter):
+def experts(h, y, w, scatter, numbers=(1,)):
     tokens, choice = tf.reshape(h, [-1, WIDTH]), tf.reshape(y, [-1])
     result = tokens
-    for expert in (1, 5):
+    for expert in numbers:
         chosen = tf.where(choice == expert)
         values = tf.tanh(tf.gather_nd(tokens, chosen) @ w * expert)
         result += scatter(chosen, values, tf.shape(tokens, tf.int64))
@@ -154,9 +154,9 @@ STAY_LOCAL = {
     "mask": lambda h, y, w: tf.reduce_sum(tf.sqrt(tf.boolean_mask(h, h > 0.9)) * w[0, 0]),
     "picks_nothing": lambda h, y, w: tf.reduce_sum(tf.boolean_mask(h, y < 0)),
     "one_mask_twice": lambda h, y, w: masked_twice(h, real(y), y > 2),
-    "experts_by_scatter": lambda h, y, w: experts(h, y, w, tf.scatter_nd),
+    "experts_by_scatter": lambda h, y, w: experts(h, y, w, tf.scatter_nd, (1, 5)),
     "experts_by_update": lambda h, y, w: experts(h, y, w, added_to_zeros),
-    "experts_by_segments": lambda h, y, w: experts(h, y, w, as_segments),
+    "experts_by_segments": lambda h, y, w: experts(h, y, w, as_segments, (5,)),
     "experts_by_capacity": lambda h, y, w: experts_with_capacity(h, y, w),
     "overwrite": lambda h, y, w: tf.tensor_scatter_nd_update(h, y[:, 0, None] % rows(h), -h),
     "segments": lambda h, y, w: tf.math.unsorted_segment_sum(h, y, WIDTH),
@@ -213,9 +213,9 @@ NEED_ALL_ROWS = {
 
 
 class RulesTest(parameterized.TestCase):
-    @parameterized.named_parameters(STAY_LOCAL.items())
-    def test_stays_local(self, function):
-        self.assertEmpty(compare(function, ("static", "open steps")))
+    @parameterized.named_parameters(in_groups(STAY_LOCAL, 8))
+    def test_stays_local(self, functions):
+        compare_together(self, functions, ("static", "open steps"))
 
     @parameterized.named_parameters(NEED_ALL_ROWS.items())
     def test_needs_all_rows(self, function):

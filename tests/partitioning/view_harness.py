@@ -1,4 +1,4 @@
-"""Runs a function of a batch in the global view and on one device, with its gradients."""
+"""Runs functions of a batch in the global view and on one device, with their gradients."""
 
 import contextlib
 import logging
@@ -10,6 +10,10 @@ import jobs
 from strategies.partitioning.step import Options, Step
 
 STEPS, WIDTH = 4, 6
+SPECS = {
+    kind: (tf.TensorSpec([*shape, WIDTH]), tf.TensorSpec(shape, tf.int32))
+    for kind, shape in (("static", [7, STEPS]), ("open", [None, STEPS]), ("open steps", [None] * 2))
+}
 
 
 def batch(rows, seed=0):
@@ -39,17 +43,18 @@ def differs(got, want, tolerance):
     return got.shape != want.shape or not np.allclose(got, want, 0, tolerance * scale, True)
 
 
-def with_gradients(function, weight):
-    """`function(h, y, w)` is given activations, labels and a square weight."""
+def with_gradients(functions, weight):
+    """Each `function(h, y, w)` is given activations, labels and a square weight."""
 
     def step(data):
         x, y = data
         with tf.GradientTape() as tape:
             tape.watch(x)
-            result = function(tf.tanh(x @ weight), y, weight)
-            score = tf.reduce_sum(tf.sin(tf.cast(result, tf.float32)))
+            h = tf.tanh(x @ weight)
+            results = [function(h, y, weight) for function in functions]
+            score = tf.add_n([tf.reduce_sum(tf.sin(tf.cast(r, tf.float32))) for r in results])
         grads = tape.gradient(score, [weight, x], unconnected_gradients="zero")
-        return result, *map(tf.convert_to_tensor, grads)
+        return *results, *map(tf.convert_to_tensor, grads)
 
     return step
 
@@ -61,18 +66,36 @@ def _weights():
         return strategy, tf.Variable(start), start
 
 
-def compare(function, shapes=("static", "open")):
-    """Checks the result and gradients against one device. Returns what ran on the whole batch."""
+def in_groups(functions, size):
+    """Returns named parameters, each a dict of some functions. Most of a trace is its harness."""
+    names = list(functions)
+    groups = [names[start : start + size] for start in range(0, len(names), size)]
+    return [("-".join(group), {name: functions[name] for name in group}) for group in groups]
+
+
+def compare_together(test, functions, shapes):
+    """Does `compare` in one trace, in which nothing may be gathered. A failure names its cause."""
+    try:
+        test.assertEmpty(compare(*functions.values(), shapes=shapes))
+    except Exception:
+        for name, function in functions.items():
+            with test.subTest(name):
+                test.assertEmpty(compare(function, shapes=shapes))
+        raise
+
+
+def compare(*functions, shapes=("static", "open")):
+    """Checks the results and gradients against one device. Returns what ran on the whole batch.
+
+    The last of `shapes` must admit the batches of all others.
+    """
     strategy, weight, start = _weights()
-    alone = with_gradients(function, tf.Variable(start))
+    expected = _trace(with_gradients(functions, tf.Variable(start)), SPECS[shapes[-1]])
     with warnings() as messages:
         for kind in shapes:
-            size = 7 if kind == "static" else None
-            steps = None if kind == "open steps" else STEPS
-            specs = tf.TensorSpec([size, steps, WIDTH]), tf.TensorSpec([size, steps], tf.int32)
-            step = Step(strategy, with_gradients(function, weight), Options("The step"))
-            traced, expected = _trace(step, specs), _trace(alone, specs)
-            for rows in [size] if size else [7, 2, 1]:
+            step = Step(strategy, with_gradients(functions, weight), Options("The step"))
+            traced = _trace(step, SPECS[kind])
+            for rows in [7] if kind == "static" else [7, 2, 1]:
                 for got, want in zip(traced(batch(rows)), expected(batch(rows)), strict=True):
                     assert got.shape == want.shape, f"{kind}, {rows} rows"
                     np.testing.assert_allclose(
