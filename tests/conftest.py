@@ -27,7 +27,11 @@ def pytest_configure(config):
     gc.set_threshold(100_000, 20, 20)  # Tracing makes many objects, and few of them are garbage.
     folders = [config.rootpath / "tests/startup", config.rootpath]
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, folders))
-    if not hasattr(config, "workerinput"):  # xdist's processes inherit the variable.
+    if hasattr(config, "workerinput"):
+        # Linux shares the cores out by session, and `tfdist run` gives each worker its own.
+        # In one session, xdist's processes would together get as much time as one such worker.
+        os.setsid()
+    else:  # xdist's processes inherit the variable.
         references = tempfile.TemporaryDirectory(prefix="tfdist-test-")
         config.add_cleanup(references.cleanup)
         os.environ["TFDIST_TEST_REFERENCES"] = references.name

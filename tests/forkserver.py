@@ -93,6 +93,7 @@ def _serve(address):
 
 def _start(connection):
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.setsid()  # As under `tfdist run`. Linux shares the cores out by session.
     descriptors = socket.recv_fds(connection, 1, 6)[1]
     streams, namespaces, to_launcher = descriptors[:3], descriptors[3:5], descriptors[5:]
     with connection.makefile() as lines:

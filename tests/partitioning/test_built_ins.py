@@ -52,7 +52,7 @@ STAY_LOCAL = {n: functools.partial(weighted_loss, n) for n in sorted({*LOSSES} -
 
 
 class LossTest(parameterized.TestCase):
-    @parameterized.named_parameters(in_groups(STAY_LOCAL, 7))
+    @parameterized.named_parameters(in_groups(STAY_LOCAL, 3))
     def test_stays_local(self, functions):
         compare_together(self, functions, ["open"])
 

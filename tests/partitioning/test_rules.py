@@ -213,7 +213,7 @@ NEED_ALL_ROWS = {
 
 
 class RulesTest(parameterized.TestCase):
-    @parameterized.named_parameters(in_groups(STAY_LOCAL, 8))
+    @parameterized.named_parameters(in_groups(STAY_LOCAL, 10))
     def test_stays_local(self, functions):
         compare_together(self, functions, ("static", "open steps"))
 

@@ -66,10 +66,9 @@ def _weights():
         return strategy, tf.Variable(start), start
 
 
-def in_groups(functions, size):
+def in_groups(functions, count):
     """Returns named parameters, each a dict of some functions. Most of a trace is its harness."""
-    names = list(functions)
-    groups = [names[start : start + size] for start in range(0, len(names), size)]
+    groups = [list(functions)[start::count] for start in range(count)]
     return [("-".join(group), {name: functions[name] for name in group}) for group in groups]
 
 
