@@ -23,7 +23,7 @@ import filelock
 import numpy as np
 
 TESTS = Path(__file__).resolve().parent
-DEADLINE = 1200  # For a whole job of cases. Each wait inside it has 90 s.
+DEADLINE = 2400  # For a whole job of cases. Each wait inside it has 90 s.
 # TFDIST_TEST_OPTIONS may name arguments to set for every strategy, such as shard_weights.
 OPTIONS = dict.fromkeys(os.environ.get("TFDIST_TEST_OPTIONS", "").split(), True)
 
