@@ -12,7 +12,11 @@ import jobs
 SOURCE = (jobs.TESTS / "cases/keras2_cases.py").read_text()
 CASES = tuple(f"keras2_cases.{name}" for name in re.findall(r"^def case_(\w+)", SOURCE, re.M))
 # The transports differ only below the collectives, so the second one needs few cases.
-TRANSPORT = tuple(name for name in CASES if re.search("fit_evaluate|backup|custom_loop", name))
+TRANSPORT = (
+    "keras2_cases.fit_evaluate_and_predict_uneven",
+    "keras2_cases.checkpoints_and_resuming_from_a_backup",
+    "keras2_cases.custom_loop",
+)
 SETUPS = {"mirrored:2": CASES, "mpi:2": CASES, "workers:2": TRANSPORT}
 
 pytestmark = pytest.mark.timeout(2 * jobs.DEADLINE)

@@ -1,6 +1,6 @@
 """`shard_weights=True`, with every variable sharded however small it is.
 
-Only the cases about rows have a short last batch, whose trace doubles their time.
+Few of these cases have a short last batch, as its trace doubles their time.
 """
 
 import os

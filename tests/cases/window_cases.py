@@ -111,7 +111,7 @@ def case_window_under_xla(strategy):
 
 
 def case_window_settings(strategy):
-    """Without windows, `tests/optimization/test_updates.py` has these settings."""
+    """Trains with settings that change the windows or rule them out. One process has none."""
     if strategy.num_replicas_in_sync > 1:
         needs_workers(strategy)
 

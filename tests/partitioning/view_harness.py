@@ -44,7 +44,10 @@ def differs(got, want, tolerance):
 
 
 def with_gradients(functions, weight):
-    """Each `function(h, y, w)` is given activations, labels and a square weight."""
+    """Returns a step that yields each function's result, and the gradients of one score of all.
+
+    Each `function(h, y, w)` is given activations, labels and a square weight.
+    """
 
     def step(data):
         x, y = data
@@ -67,13 +70,19 @@ def _weights():
 
 
 def in_groups(functions, count):
-    """Returns named parameters, each a dict of some functions. Most of a trace is its harness."""
+    """Deals a dict of functions out into `count` dicts, as named parameters of a test.
+
+    A group shares one trace, which saves building the operations around each function again.
+    """
     groups = [list(functions)[start::count] for start in range(count)]
     return [("-".join(group), {name: functions[name] for name in group}) for group in groups]
 
 
 def compare_together(test, functions, shapes):
-    """Does `compare` in one trace, in which nothing may be gathered. A failure names its cause."""
+    """Checks a group of functions against one device, and that none gathers the batch.
+
+    If the group fails, each function runs again alone, as a subtest that bears its name.
+    """
     try:
         test.assertEmpty(compare(*functions.values(), shapes=shapes))
     except Exception:
